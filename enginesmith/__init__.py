@@ -1,0 +1,1 @@
+"""Build, validate and publish TensorRT-LLM engines from a recipe."""

@@ -1,0 +1,3 @@
+from enginesmith.cli.app import main
+
+main()

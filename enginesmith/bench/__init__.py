@@ -1,0 +1,1 @@
+"""Throughput and latency of an engine."""

@@ -1,0 +1,24 @@
+"""Options and printing that every command shares."""
+
+import json
+import sys
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+
+# Markup is off because names, paths and model output are users' text.
+stdout = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+stderr = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+JsonOption = Annotated[
+    bool, typer.Option("--json", help="Print one JSON document on standard output.")
+]
+StoreOption = Annotated[
+    str | None,
+    typer.Option("--store", help="A folder or s3://bucket/prefix. Default: ENGINESMITH_STORE."),
+]
+
+
+def print_json(document: Any) -> None:
+    sys.stdout.write(json.dumps(document, indent=2, default=str) + "\n")

@@ -1,0 +1,1 @@
+"""The gate: record what each runtime answers, judge it, and name the cause of a failure."""

@@ -1,0 +1,1 @@
+"""Hugging Face models: their configs, weight files and tokenizers."""

@@ -1,0 +1,5 @@
+"""Subprocesses that are logged, time out, and never outlive the process that started them."""
+
+from enginesmith.processes.child import Child, Outcome, describe_exit, run_process
+
+__all__ = ["Child", "Outcome", "describe_exit", "run_process"]

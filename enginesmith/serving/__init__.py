@@ -1,0 +1,1 @@
+"""Triton: the model repository, its server, and the runtime that validates it."""

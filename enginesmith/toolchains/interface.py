@@ -1,0 +1,100 @@
+"""The one interface of both toolchains."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from enginesmith.errors import InputError, did_you_mean
+from enginesmith.machine import Target
+from enginesmith.model.spec import ModelSpec
+from enginesmith.toolchains.engine import Limits, LoraCapacity
+from enginesmith.toolchains.runtime import Runtime
+from enginesmith.toolchains.settings import Quantization
+from enginesmith.values import Dtype, Value
+
+
+class EngineRequest(Value):
+    model: ModelSpec
+    dtype: Dtype
+    tp_size: int = 1
+    pp_size: int = 1
+    flags: dict[str, Any] | str = {}
+    """The recipe's `build`, as written."""
+    lora: LoraCapacity | None = None
+    """What the recipe's unmerged adapters need, together."""
+    quantization: Quantization | None = None
+    draft_tokens: int = 0
+    """Above zero, this engine checks that many tokens of a draft at a time."""
+    is_draft: bool = False
+
+
+class EnginePlan(Value):
+    flags: dict[str, Any]
+    """Resolved as the builder would, and only those that touch the engine: its key holds them."""
+    limits: Limits
+    command: tuple[str, ...]
+    """With CHECKPOINT_DIR and ENGINE_DIR standing for those folders."""
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class ConvertJob:
+    request: EngineRequest
+    model_dir: Path
+    calibration_prompts: tuple[str, ...]
+    out: Path
+    scratch: Path
+
+
+@dataclass(frozen=True)
+class BuildJob:
+    request: EngineRequest
+    plan: EnginePlan
+    checkpoint_dir: Path
+    out: Path
+    scratch: Path
+    timing_cache: Path
+    """Read if it exists. What the builder leaves here is kept for the next build."""
+    fresh: bool = False
+    """Reuse nothing from earlier builds."""
+
+
+class Toolchain(ABC):
+    """Creating one, and `plan`, need no GPU and import neither torch nor Prefect."""
+
+    target: Target
+    """As declared by the recipe."""
+
+    @abstractmethod
+    def plan(self, request: EngineRequest) -> EnginePlan:
+        """Refuse what is sure to fail and warn of what may."""
+
+    @abstractmethod
+    def measure(self, gpus_needed: int = 1) -> dict[str, Any]:
+        """This worker's hardware and versions, for the manifest. Refuses a mismatch."""
+
+    @abstractmethod
+    def build(self, job: BuildJob) -> None:
+        """Fill `job.out` with a complete engine."""
+
+    @abstractmethod
+    def runtimes(self) -> dict[str, Runtime]:
+        """Its own runtimes, by name."""
+
+    def convert(self, job: ConvertJob) -> None:
+        """Make a checkpoint that our converter cannot: quantized, or another architecture."""
+        raise InputError(f"The {self.target.toolchain} toolchain has no converter of its own.")
+
+    def runtime(self, name: str) -> Runtime:
+        if name == "triton":
+            from enginesmith.serving.runtime import TritonRuntime
+
+            return TritonRuntime()
+        offered = self.runtimes()
+        if name not in offered:
+            raise InputError(
+                f"{self.target.toolchain} {self.target.version} has no runtime '{name}'."
+                + did_you_mean(name, [*offered, "triton"])
+            )
+        return offered[name]

@@ -1,0 +1,36 @@
+"""The recipe's `toolchain` and `quantization` sections."""
+
+from typing import Any, Literal
+
+from pydantic import field_validator, model_validator
+
+from enginesmith.machine import ToolchainName
+from enginesmith.values import Count, Section
+
+
+class ToolchainSettings(Section):
+    name: ToolchainName = "torch"
+    version: str | None = None
+    """Exact. Required for tensorrt_llm; for torch, the installed one by default."""
+    gpu: str | None = None
+    """Such as A100-80GB. Left out, torch builds for this machine's CPU."""
+
+    @field_validator("version", mode="before")
+    @classmethod
+    def _version_as_text(cls, value: Any) -> Any:
+        return str(value) if isinstance(value, int | float) else value
+
+
+class Quantization(Section):
+    """Done by TensorRT-LLM's own converter, on the GPU worker."""
+
+    method: Literal["int8_weight_only", "int4_weight_only", "int4_awq", "fp8"]
+    kv_cache: Literal["int8", "fp8"] | None = None
+    group_size: Count = 128
+    calibration: str | None = None
+    """A text or JSON Lines file of sample prompts, for methods that calibrate."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _method_alone(cls, data: Any) -> Any:
+        return {"method": data} if isinstance(data, str) else data

@@ -1,0 +1,64 @@
+"""Base classes and small types shared by recipes and stored documents."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from enginesmith.errors import InputError, did_you_mean
+
+Dtype = Literal["float16", "bfloat16", "float32"]
+DTYPE_BYTES: dict[str, int] = {"float16": 2, "bfloat16": 2, "float32": 4}
+
+_NAME = re.compile(r"[a-z0-9][a-z0-9._-]{0,99}")
+
+
+class Value(BaseModel):
+    """An immutable document. Unknown keys are ignored, so that old readers open newer ones."""
+
+    model_config = ConfigDict(frozen=True, protected_namespaces=(), defer_build=True)
+
+
+class Section(Value):
+    """A part of a recipe. People write these, so an unknown key is a mistake."""
+
+    model_config = ConfigDict(
+        extra="forbid", use_attribute_docstrings=True, serialize_by_alias=True, allow_inf_nan=False
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, data: Any) -> Any:
+        if isinstance(data, dict):
+            known = [field.alias or name for name, field in cls.model_fields.items()]
+            for key in data:
+                if key not in known:
+                    raise ValueError(f"unknown key '{key}'.{did_you_mean(str(key), known)}")
+        return data
+
+
+def _valid_name(name: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise ValueError(
+            f"{name!r} is not a valid name. Use up to 100 lower-case letters, digits, '.', '_' "
+            "and '-', starting with a letter or digit."
+        )
+    return name
+
+
+def check_name(name: str, what: str) -> str:
+    """Check a release, channel or adapter name that did not come through a recipe."""
+    try:
+        return _valid_name(name)
+    except ValueError as error:
+        raise InputError(f"{what}: {error}") from None
+
+
+def _not_a_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a whole number, found {str(value).lower()}")
+    return value
+
+
+Name = Annotated[str, AfterValidator(_valid_name)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_boolean)]

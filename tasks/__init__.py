@@ -1,0 +1,1 @@
+"""Prefect tasks: retries, timeouts, logs and artifacts around the library's stages."""
