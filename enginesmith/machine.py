@@ -89,7 +89,9 @@ def local_gpus() -> list[Gpu]:
             memory = pynvml.nvmlDeviceGetMemoryInfo(handle).total
             major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
             driver = pynvml.nvmlSystemGetDriverVersion()
-            found.append(Gpu(gpu_name(reported, memory), reported, memory, major * 10 + minor, driver))
+            found.append(
+                Gpu(gpu_name(reported, memory), reported, memory, major * 10 + minor, driver)
+            )
         return found
     finally:
         pynvml.nvmlShutdown()

@@ -18,7 +18,17 @@ def enginesmith() -> None:
     """Build, validate and publish TensorRT-LLM engines from a recipe."""
 
 
-for _name in ("build", "convert", "validate", "fetch", "registry", "serve", "bench", "doctor", "deploy"):
+for _name in (
+    "build",
+    "convert",
+    "validate",
+    "fetch",
+    "registry",
+    "serve",
+    "bench",
+    "doctor",
+    "deploy",
+):
     if importlib.util.find_spec(f"enginesmith.cli.{_name}"):
         app.add_typer(importlib.import_module(f"enginesmith.cli.{_name}").app)
 
