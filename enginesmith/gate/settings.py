@@ -1,19 +1,136 @@
 """The recipe's `validate` section."""
 
-from typing import Literal
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
+from enginesmith.errors import InputError
+from enginesmith.files import read_text
+from enginesmith.model.spec import ModelSpec
+from enginesmith.toolchains.engine import Limits
 from enginesmith.values import Count, Section
+
+# Part of every verdict's key. Raise it with any change to the suite or the rules.
+JUDGE_VERSION = 1
+
+Prompt = str | tuple[int, ...]
 
 
 class GateSettings(Section):
     runtimes: tuple[str, ...] = Field(default=("python", "cpp"), min_length=1)
-    prompts: tuple[str | tuple[int, ...], ...] = ()
-    """Text or token ids, added to the suite."""
+    prompts: tuple[Prompt, ...] = ()
+    """Text, sent as it is, or token ids. Added to the suite."""
     prompts_file: str | None = None
     """More prompts, from a text or JSON Lines file. Planning moves them into `prompts`."""
     suite: Literal["standard", "none"] = "standard"
     max_new_tokens: Count = 32
+    long_prompt_tokens: Count = 8192
+    """The long prompt has this length, or the longest that the runtime takes."""
+    long_generation_tokens: Count = 128
+    max_batch_size: Count = 8
+    tolerance: Annotated[float, Field(ge=0.5, le=10)] = 1.0
+    """Multiplies the measured noise floor, and with it every limit."""
     timeout_seconds: Count = 1800
     """For each runtime."""
+
+    @field_validator("runtimes")
+    @classmethod
+    def _each_once(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(names))
+
+    @field_validator("prompts", mode="before")
+    @classmethod
+    def _valid_prompts(cls, prompts: Any) -> Any:
+        if not isinstance(prompts, list | tuple):
+            raise ValueError('expected a list of prompts, such as ["is sky blue?", [1, 17, 42]]')
+        return [_prompt(prompt) for prompt in prompts]
+
+
+def _prompt(value: Any) -> Prompt:
+    if isinstance(value, str) and value:
+        try:
+            value.encode()
+        except UnicodeEncodeError:
+            raise ValueError(f"the prompt {value!a:.60} is not valid Unicode") from None
+        return value
+    is_list = isinstance(value, list | tuple) and value
+    if is_list and all(type(id_) is int and id_ >= 0 for id_ in value):
+        return tuple(value)
+    raise ValueError(
+        f"{value!r:.60} is not a prompt. Give quoted text or a list of token ids, and not empty"
+    )
+
+
+def read_prompts(path: Path) -> tuple[Prompt, ...]:
+    """One prompt a line. In a .jsonl file: a string, a list of ids, or an object holding one."""
+    is_json = path.suffix.lower() in (".jsonl", ".ndjson")
+    prompts = []
+    for number, line in enumerate(read_text(path).split("\n"), start=1):
+        if not line.strip():
+            continue
+        try:
+            prompts.append(_json_prompt(line) if is_json else line)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path}, line {number}: {error}. Repair the line.") from None
+    if not prompts:
+        raise InputError(f"{path} holds no prompts. Write one on each line.")
+    return tuple(prompts)
+
+
+def _json_prompt(line: str) -> Prompt:
+    value = json.loads(line)
+    if not isinstance(value, dict):
+        return _prompt(value)
+    keys = ("prompt", "text", "input_ids")
+    for key in keys:
+        if key in value:
+            return _prompt(value[key])
+    raise ValueError(f"the object has none of the keys {', '.join(keys)}")
+
+
+def check_settings(
+    settings: GateSettings, model: ModelSpec, limits: Limits, has_tokenizer: bool
+) -> None:
+    """Refuse what can be seen to be wrong without loading the tokenizer."""
+    if settings.suite == "none" and not settings.prompts:
+        raise InputError(
+            "validate: `suite: none` with no prompts would check nothing. Add prompts, or use "
+            "`suite: standard`."
+        )
+    for number, prompt in enumerate(settings.prompts, start=1):
+        if not isinstance(prompt, str):
+            check_prompt_ids(number, prompt, model.vocab_size, longest_prompt(limits), "the engine")
+        elif not has_tokenizer:
+            raise InputError(
+                f"validate: prompt {number} is text, but the model has no tokenizer. Give token "
+                "ids, such as [1, 17, 42], or add tokenizer.json to the model."
+            )
+
+
+def longest_prompt(limits: Limits) -> int:
+    return min(limits.max_input_len, limits.max_seq_len - 1)
+
+
+def check_prompt_ids(
+    number: int, ids: tuple[int, ...], vocab_size: int, longest: int, taker: str
+) -> None:
+    if not ids:
+        raise InputError(f"validate: prompt {number} has no tokens. Write some text in it.")
+    if max(ids) >= vocab_size:
+        raise InputError(
+            f"validate: prompt {number} holds token id {max(ids)}, but the model's vocabulary has "
+            f"{vocab_size} entries. Use ids from 0 to {vocab_size - 1}."
+        )
+    if len(ids) > longest:
+        raise InputError(
+            f"validate: prompt {number} has {len(ids):,} tokens, but {taker} takes at most "
+            f"{longest:,}. Shorten it, or raise max_input_len and max_seq_len."
+        )
+
+
+def identity(settings: GateSettings) -> dict[str, Any]:
+    """What a key holds of these settings: everything that can change a verdict."""
+    chosen = settings.model_dump(mode="json", exclude={"timeout_seconds", "prompts_file"})
+    return chosen | {"runtimes": sorted(settings.runtimes), "judge": JUDGE_VERSION}

@@ -1,0 +1,40 @@
+"""What the gate is asked to judge."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from enginesmith.gate.settings import GateSettings
+from enginesmith.toolchains.runtime import Bundle, Runtime
+
+
+@dataclass(frozen=True, kw_only=True)
+class GateJob:
+    bundle: Bundle
+    runtimes: Sequence[Runtime]
+    settings: GateSettings
+    model_dir: Path
+    """The original model, for the reference."""
+    adapters: Mapping[str, Path] = field(default_factory=dict)
+    """The original PEFT folder of each adapter in the bundle."""
+    merged: Sequence[Path] = ()
+    """The PEFT folders that were folded into the checkpoint."""
+    workdir: Path
+    """Receives each runtime's logs and recording, under its name."""
+    digests: Mapping[str, str] = field(default_factory=dict)
+    """Of engine, draft, tokenizer, serving, model and adapters/<name>, for verdict keys."""
+    checkpoint: Callable[[], Path] | None = None
+    """Called only after a failure, to tell a bad conversion from a bad runtime."""
+    draft_tokenizer: Path | None = None
+    reproduce: str = ""
+    """A command that repeats this run."""
+    title: str = "engine"
+    for_release: bool = True
+    """A release needs a runtime that executes the built engine."""
+
+
+class VerdictCache(Protocol):
+    def get(self, key: str, /) -> dict[str, Any] | None: ...
+
+    def put(self, key: str, verdict: dict[str, Any], /) -> None: ...

@@ -1,0 +1,156 @@
+"""What the gate found. Stored as report.json; everything that is shown comes from this."""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from enginesmith.values import Value
+
+Verdict = Literal["passed", "wrong", "could_not_run"]
+Status = Literal["passed", "wrong", "could_not_run", "not_shown", "skipped"]
+"""`not_shown`: nothing was wrong, but the prompts prove nothing. It blocks; `skipped` does not."""
+
+
+def worst(statuses: Iterable[Status]) -> Verdict:
+    found = set(statuses)
+    if "wrong" in found:
+        return "wrong"
+    return "could_not_run" if found & {"could_not_run", "not_shown"} else "passed"
+
+
+class Sample(Value):
+    """One answer, token by token. An answer that stopped has one more token, its end."""
+
+    id: str
+    adapter: str | None = None
+    prompt: str
+    """A long one is shortened in the middle."""
+    prompt_tokens: int
+    pieces: tuple[str, ...] = ()
+    regrets: tuple[float, ...] = ()
+    limits: tuple[float, ...] = ()
+    first_bad: int | None = None
+    expected: str | None = None
+    """The reference's choice at `first_bad`."""
+    problem: str | None = None
+    reference_answer: str | None = None
+    """For the first few wrong answers."""
+
+
+class Check(Value):
+    name: str
+    status: Status
+    detail: str
+    """What was covered, or what went wrong."""
+    samples: tuple[Sample, ...] = ()
+
+    @property
+    def max_regret(self) -> float | None:
+        return max((regret for sample in self.samples for regret in sample.regrets), default=None)
+
+
+class Measurement(Value):
+    """A group's regret against the limits that its noise floor gave, in logits."""
+
+    tokens: int
+    noise_floor: float
+    max_regret: float
+    token_limit: float
+    """The lowest; it is higher at positions where the noise is."""
+    mean_regret: float
+    mean_limit: float
+
+
+class Finding(Value):
+    cause: str
+    """A key of `causes.CAUSES`, such as adapter_sliced or unexplained."""
+    summary: str
+    evidence: str
+    fix: str
+    stage: Literal["conversion", "runtime"] | None = None
+    """Where the fault came in, if known."""
+    stage_evidence: str | None = None
+
+
+class GroupResult(Value):
+    """Checks that depend on the same files, and so are run, judged and cached together."""
+
+    format_version: int = 1
+    name: str
+    checks: tuple[Check, ...]
+    measurement: Measurement | None = None
+    finding: Finding | None = None
+    acceptance_rate: float | None = None
+    cached: bool = False
+
+    @property
+    def verdict(self) -> Verdict:
+        return worst(check.status for check in self.checks)
+
+
+class RuntimeReport(Value):
+    verdict: Verdict
+    passed: bool
+    diagnosis: str | None
+    """The causes in words; `findings` has the detail."""
+    findings: tuple[Finding, ...]
+    advisory: bool
+    executes_engine: bool
+    reproduce: str
+    groups: tuple[GroupResult, ...]
+    log: str = ""
+    """The end of its output, when it did not pass."""
+    details: dict[str, Any] = {}
+
+    @property
+    def checks(self) -> dict[str, Check]:
+        return {check.name: check for group in self.groups for check in group.checks}
+
+    @property
+    def acceptance_rate(self) -> float | None:
+        rates = (group.acceptance_rate for group in self.groups)
+        return next((rate for rate in rates if rate is not None), None)
+
+
+class Report(Value):
+    format_version: int = 1
+    title: str
+    verdict: Verdict
+    passed: bool
+    runtimes: dict[str, RuntimeReport]
+    engine: str
+    """Toolchain, dtype and layout, in words."""
+    rule: str
+    settings: dict[str, Any]
+    notes: tuple[str, ...] = ()
+    timings: dict[str, float] = {}
+    """Seconds spent in each runtime and in the reference. Empty if every verdict was cached."""
+    stages: dict[str, dict[str, float]] = {}
+    """The pipeline's `wall_seconds` and `gpu_seconds` for each stage so far."""
+
+    def reason(self) -> str:
+        """Why it did not pass, for an error message."""
+        lines = []
+        for name, runtime in self.runtimes.items():
+            if runtime.passed or runtime.advisory:
+                continue
+            for finding in runtime.findings:
+                lines += [f"{name}: {finding.summary} {finding.evidence}", f"  Fix: {finding.fix}"]
+            lines.append(f"  Reproduce: {runtime.reproduce}")
+        return "\n".join([*lines, *self.notes])
+
+    def summary(self) -> dict[str, Any]:
+        """For the manifest."""
+        return {
+            "verdict": self.verdict,
+            "suite": self.settings["suite"],
+            "judge": self.settings["judge"],
+            "tolerance": self.settings["tolerance"],
+            "runtimes": {
+                name: {
+                    **runtime.model_dump(include={"verdict", "passed", "advisory", "diagnosis"}),
+                    "checks": {check.name: check.status for check in runtime.checks.values()},
+                    "acceptance_rate": runtime.acceptance_rate,
+                }
+                for name, runtime in self.runtimes.items()
+            },
+        }
