@@ -16,6 +16,8 @@ class Bundle:
     """A folder laid out like a fetched release. Its entries may be links."""
 
     root: Path
+    model_dir: Path | None = None
+    """The original Hugging Face model, for runtimes that load it instead of the engine."""
 
     @property
     def engine_dir(self) -> Path:
