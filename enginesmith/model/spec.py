@@ -26,10 +26,13 @@ class ModelSpec(Value):
     rope_base: float = 10000
     rope_scaling: dict[str, Any] | None = None
     sliding_window: int | None = None
+    """Of every layer. None where it is no shorter than the context."""
     qkv_bias: bool = False
     dense_bias: bool = False
     mlp_bias: bool = False
     num_experts: int = 0
+    quantization: str | None = None
+    """The method of weights that come quantized. Such a model has no `family`."""
 
     @property
     def parameter_count(self) -> int:

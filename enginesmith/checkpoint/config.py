@@ -1,0 +1,91 @@
+"""A checkpoint's config.json, as TensorRT-LLM 0.16 writes it and 1.x reads it."""
+
+from typing import Any
+
+from enginesmith.model.spec import ModelSpec
+from enginesmith.values import Dtype
+
+_NO_EXPERTS = {
+    "num_experts": 0,
+    "shared_expert_intermediate_size": 0,
+    "top_k": 0,
+    "sparse_mixer_epsilon": 0.01,
+    "tp_mode": 0,
+    "device_limited_n_group": 0,
+    "device_limited_topk_group": 0,
+    "device_limited_routed_scaling_factor": 1.0,
+}
+_COMMON = {
+    "logits_dtype": "float32",
+    "position_embedding_type": "rope_gpt_neox",
+    "runtime_defaults": None,
+    "use_parallel_embedding": False,
+    "embedding_sharding_dim": 0,
+    "qk_layernorm": False,  # Qwen3's are switched on by qwen_type
+    "disable_weight_only_quant_plugin": False,
+    "quantization": {
+        "quant_algo": None,
+        "kv_cache_quant_algo": None,
+        "group_size": 128,
+        "smoothquant_val": 0.5,
+        "clamp_val": None,
+        "use_meta_recipe": False,
+        "has_zero_point": False,
+        "pre_quant_scale": False,
+        "exclude_modules": None,
+    },
+}
+_LLAMA = {
+    "moe": {**_NO_EXPERTS, "normalization_mode": None},
+    "residual_mlp": False,
+    "remove_duplicated_kv_heads": False,
+    "fc_after_embed": False,
+    "use_input_layernorm_in_first_layer": True,
+    "use_last_layernorm": True,
+    "layer_idx_offset": 0,
+}
+_QWEN = {
+    "moe": {**_NO_EXPERTS, "normalization_mode": 0},
+    "moe_intermediate_size": 0,
+    "moe_shared_expert_intermediate_size": 0,
+    "num_labels": 1,
+    "seq_length": 8192,
+    "use_logn_attn": False,
+}
+
+
+def checkpoint_config(model: ModelSpec, dtype: Dtype, tp_size: int, pp_size: int) -> dict[str, Any]:
+    is_qwen = model.family in ("qwen2", "qwen3")
+    return {
+        "architecture": model.architecture,
+        "dtype": dtype,
+        "vocab_size": model.vocab_size,
+        "hidden_size": model.hidden_size,
+        "intermediate_size": model.intermediate_size,
+        "num_hidden_layers": model.num_layers,
+        "num_attention_heads": model.num_heads,
+        "num_key_value_heads": model.num_kv_heads,
+        "head_size": model.head_size,
+        "hidden_act": model.activation,
+        "norm_epsilon": model.norm_epsilon,
+        "max_position_embeddings": model.max_positions,
+        "rotary_embedding_dim": model.head_size,
+        "rotary_base": model.rope_base,
+        "rotary_scaling": model.rope_scaling,
+        "attn_bias": model.qkv_bias,
+        "mlp_bias": model.mlp_bias,
+        "tie_word_embeddings": model.tied_embeddings,
+        # Our addition. TensorRT-LLM takes the window at run time, and carries this key along.
+        **({"sliding_window": model.sliding_window} if model.sliding_window else {}),
+        "mapping": {
+            "world_size": tp_size * pp_size,
+            "gpus_per_node": 8,
+            "cp_size": 1,
+            "tp_size": tp_size,
+            "pp_size": pp_size,
+            "moe_tp_size": tp_size,
+            "moe_ep_size": 1,
+        },
+        **_COMMON,
+        **({**_QWEN, "qwen_type": model.family} if is_qwen else _LLAMA),
+    }

@@ -1,0 +1,122 @@
+"""What an adapter changes and by how much, read from its config by PEFT's rules."""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from enginesmith.errors import InputError
+from enginesmith.files import read_json
+from enginesmith.lora.features import MERGE_FIRST, check_features
+from enginesmith.lora.modules import MODULES, Module, layer_path
+from enginesmith.model.fields import Fields
+from enginesmith.model.spec import ModelSpec
+from enginesmith.toolchains.engine import LoraCapacity
+
+MAX_RANK = 4096
+_EMBEDDINGS = ("model.embed_tokens", "lm_head")
+
+
+@dataclass(frozen=True)
+class Target:
+    layer: int
+    module: Module
+    rank: int
+    scale: float
+
+    @property
+    def path(self) -> str:
+        return layer_path(self.layer, self.module)
+
+
+@dataclass(frozen=True)
+class AdapterSpec:
+    targets: tuple[Target, ...]
+    """In upstream's order of rows: by name as text, so layer 10 comes before layer 2."""
+    warnings: tuple[str, ...]
+
+    @property
+    def capacity(self) -> LoraCapacity:
+        return LoraCapacity(
+            modules=tuple(sorted({target.module.name for target in self.targets})),
+            max_rank=max(target.rank for target in self.targets),
+        )
+
+
+def read_adapter(folder: Path, model: ModelSpec) -> AdapterSpec:
+    """Read adapter_config.json alone."""
+    path = folder / "adapter_config.json"
+    if not path.is_file():
+        raise InputError(f"{folder} has no {path.name}. Give the folder that PEFT saved.")
+    config = Fields(read_json(path), f"The adapter's {path.name}")
+    warnings = check_features(config, model)
+    try:
+        targets = _find_targets(config, model)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise InputError(
+            f"{config.origin} holds an invalid regular expression in target_modules, "
+            f"exclude_modules or a pattern: {error}. Correct it."
+        ) from None
+    return AdapterSpec(tuple(sorted(targets, key=lambda target: target.path)), tuple(warnings))
+
+
+def _find_targets(config: Fields, model: ModelSpec) -> list[Target]:
+    for path in _EMBEDDINGS:
+        if _is_targeted(config, path, None):
+            raise config.refusal(
+                "target_modules",
+                f"That includes {path}, and TensorRT-LLM adapts only the decoder layers' "
+                f"projections. {MERGE_FIRST}",
+            )
+    targets = []
+    for layer in range(model.num_layers):
+        for module in MODULES:
+            path = layer_path(layer, module)
+            if _is_targeted(config, path, layer):
+                ranks, key = _setting(config, "r", "rank_pattern", path)
+                rank = ranks.count(key, 8, most=MAX_RANK)
+                alphas, key = _setting(config, "lora_alpha", "alpha_pattern", path)
+                divisor = math.sqrt(rank) if config.flag("use_rslora") else rank
+                targets.append(Target(layer, module, rank, alphas.number(key, 8) / divisor))
+    if not targets:
+        raise config.refusal(
+            "target_modules",
+            f"That selects none of {', '.join(module.peft_name for module in MODULES)} in the "
+            f"model's {model.num_layers} layers. Check that the adapter was made for this model.",
+        )
+    return targets
+
+
+def _is_targeted(config: Fields, path: str, layer: int | None) -> bool:
+    if _selects(config, "exclude_modules", path):
+        return False
+    selection = config.get("target_modules")
+    if selection is None:
+        return path.endswith(("q_proj", "v_proj"))
+    if isinstance(selection, str) and selection.lower() == "all-linear":
+        return layer is not None
+    if not _selects(config, "target_modules", path):
+        return False
+    if isinstance(selection, str) or path in selection:
+        return True
+    layers = config.get("layers_to_transform", [])
+    layers = layers if isinstance(layers, list) else [layers]
+    if not all(type(index) is int for index in layers):
+        raise config.expected("layers_to_transform", "a layer's number or a list of them")
+    return not layers or layer in layers
+
+
+def _selects(config: Fields, name: str, path: str) -> bool:
+    """Text is a regular expression for the whole path; a list holds endings of paths."""
+    if isinstance(pattern := config.get(name), str):
+        return re.fullmatch(pattern, path) is not None
+    return f".{path}".endswith(tuple(f".{ending}" for ending in config.texts(name)))
+
+
+def _setting(config: Fields, name: str, overrides: str, path: str) -> tuple[Fields, str]:
+    """Where this module's value is: under the first pattern that matches, else at `name`."""
+    patterns = config.section(overrides)
+    for pattern in patterns.values:
+        if re.match(rf"(.*\.)?({pattern})$", path):
+            return patterns, pattern
+    return config, name
