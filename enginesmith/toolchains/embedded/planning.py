@@ -1,0 +1,140 @@
+"""Which of trtllm-build's flags mean something here, and the limits that they give."""
+
+from typing import Any
+
+from enginesmith.errors import InputError
+from enginesmith.toolchains.embedded.adapters import MODULES
+from enginesmith.toolchains.embedded.config import context_length
+from enginesmith.toolchains.engine import Limits, LoraCapacity
+from enginesmith.toolchains.flags import fit_lora, interpret_flags, read_flags
+from enginesmith.toolchains.flags.table import EVERY_FLAG
+from enginesmith.toolchains.interface import EnginePlan, EngineRequest
+
+_DEFAULT_BATCH_SIZE = 8
+_DEFAULT_SEQ_LEN = 512
+_DEFAULT_NUM_TOKENS = 8192
+_MEANINGFUL = {
+    *Limits.model_fields,
+    "max_draft_len",
+    "lora_plugin",
+    "lora_target_modules",
+    "max_lora_rank",
+}
+
+
+def plan_engine(request: EngineRequest, device: str) -> EnginePlan:
+    _check_model(request)
+    context = context_length(request.model.max_positions, request.model.rope_scaling)
+    flags, warnings = resolve_flags(
+        request.flags, context, request.dtype, request.lora, request.draft_tokens
+    )
+    return EnginePlan(
+        flags=flags,
+        limits=Limits.model_validate(flags),
+        command=_command({"gpu": device, **flags}),
+        warnings=tuple(warnings),
+    )
+
+
+def resolve_flags(
+    written: dict[str, Any] | str,
+    context: int,
+    dtype: str,
+    lora: LoraCapacity | None = None,
+    draft_tokens: int = 0,
+) -> tuple[dict[str, Any], list[str]]:
+    """The flags that shape the engine, with every default filled in, and warnings."""
+    given, warnings = interpret_flags(read_flags(written))
+    ignored = [
+        name for name in given if name not in _MEANINGFUL and EVERY_FLAG[name].touches_engine
+    ]
+    if ignored:
+        warnings.append(
+            f"build: the torch toolchain has no use for {', '.join(sorted(ignored))}; left out."
+        )
+    flags = _limits(given, context).model_dump() | _lora_flags(given, lora, dtype)
+    if draft_len := given.get("max_draft_len") or draft_tokens:
+        if draft_len < draft_tokens:
+            raise InputError(
+                f"build: max_draft_len is {draft_len}, but the draft proposes "
+                f"{draft_tokens} tokens. Raise it, or remove it to have it derived."
+            )
+        flags["max_draft_len"] = draft_len
+    return flags, warnings
+
+
+def _check_model(request: EngineRequest) -> None:
+    if request.quantization:
+        raise InputError(
+            f"The torch toolchain cannot quantize ({request.quantization.method}). Remove "
+            "`quantization`, or set `toolchain` to tensorrt_llm."
+        )
+    if request.model.family is None:
+        raise InputError(
+            "The torch toolchain runs unquantized Llama, Mistral, Qwen2 and Qwen3 models, and this "
+            f"{request.model.architecture} is none of them. Set `toolchain` to tensorrt_llm."
+        )
+
+
+def _limits(given: dict[str, Any], context: int) -> Limits:
+    asked_input = given.get("max_input_len", 0)
+    default_seq = _DEFAULT_SEQ_LEN + (asked_input if asked_input >= _DEFAULT_SEQ_LEN else 0)
+    seq = given.get("max_seq_len", min(context, default_seq))
+    if not 2 <= seq <= context:
+        raise InputError(
+            f"build: max_seq_len is {seq}, but it must be from 2 to the model's context of "
+            f"{context} tokens. Change max_seq_len, or max_input_len and max_output_len."
+        )
+    if asked_input > seq:
+        raise InputError(
+            f"build: max_input_len is {asked_input}, but a whole sequence may have only {seq} "
+            f"tokens (max_seq_len; the model's context is {context}). Lower max_input_len."
+        )
+    batch = given.get("max_batch_size", _DEFAULT_BATCH_SIZE)
+    longest_input = min(asked_input or seq, seq - 1)
+    tokens = min(given.get("max_num_tokens", max(_DEFAULT_NUM_TOKENS, seq, batch)), batch * seq)
+    if asked_input and longest_input > tokens:
+        raise InputError(
+            f"build: max_input_len is {asked_input}, but max_num_tokens allows prompts of only "
+            f"{tokens} tokens. Raise max_num_tokens, or lower max_input_len."
+        )
+    if batch > tokens:
+        raise InputError(
+            f"build: a batch of {batch} takes {batch} tokens a step, but max_num_tokens is "
+            f"{tokens}. Raise max_num_tokens, or lower max_batch_size."
+        )
+    return Limits(
+        max_batch_size=batch,
+        max_input_len=min(longest_input, tokens),
+        max_seq_len=seq,
+        max_num_tokens=tokens,
+    )
+
+
+def _lora_flags(given: dict[str, Any], needed: LoraCapacity | None, dtype: str) -> dict[str, Any]:
+    lora = fit_lora(given, needed)
+    if lora is None:
+        return {}
+    if unknown := sorted(set(lora.modules) - set(MODULES.values())):
+        raise InputError(
+            f"build: the torch toolchain has no LoRA module {', '.join(unknown)}. Choose "
+            f"lora_target_modules from {', '.join(MODULES.values())}."
+        )
+    if given.get("lora_plugin", "auto") not in ("auto", dtype):
+        raise InputError(
+            f"build: lora_plugin is {given['lora_plugin']}, but the engine and its adapters are "
+            f"{dtype}. Use auto."
+        )
+    return {
+        "lora_plugin": dtype,
+        "lora_target_modules": list(lora.modules),
+        "max_lora_rank": lora.max_rank,
+    }
+
+
+def _command(flags: dict[str, Any]) -> tuple[str, ...]:
+    words = ["python", "-m", "enginesmith.toolchains.embedded"]
+    words += ["--checkpoint_dir", "CHECKPOINT_DIR", "--output_dir", "ENGINE_DIR"]
+    for name, value in flags.items():
+        words += [f"--{name}", *map(str, value if isinstance(value, list) else [value])]
+    return tuple(words)

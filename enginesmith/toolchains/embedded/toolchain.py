@@ -1,0 +1,83 @@
+"""The `torch` toolchain behind the common interface."""
+
+import platform
+from pathlib import Path
+from typing import Any
+
+from enginesmith.errors import InputError, did_you_mean
+from enginesmith.machine import (
+    CPU_LEVELS,
+    GPUS,
+    Target,
+    installed_version,
+    local_cpu_levels,
+    local_gpus,
+)
+from enginesmith.toolchains.embedded.builder import build_engine, find_compiler, torch_build
+from enginesmith.toolchains.embedded.planning import plan_engine
+from enginesmith.toolchains.interface import BuildJob, EnginePlan, EngineRequest, Toolchain
+from enginesmith.toolchains.runtime import Runtime
+from enginesmith.toolchains.settings import ToolchainSettings
+
+_INSTALL = "Install enginesmith with its pipeline extra: pip install 'enginesmith[pipeline]'."
+
+
+class EmbeddedToolchain(Toolchain):
+    def __init__(self, settings: ToolchainSettings) -> None:
+        version = settings.version or installed_version("torch")
+        if not version:
+            raise InputError(f"The torch toolchain needs PyTorch. {_INSTALL}")
+        levels = local_cpu_levels()
+        device = levels[-1] if settings.gpu in (None, "cpu") else str(settings.gpu)
+        known = {*GPUS, *CPU_LEVELS, *levels}
+        if device not in known and device not in [gpu.name for gpu in local_gpus()]:
+            raise InputError(f"toolchain: unknown gpu '{device}'.{did_you_mean(device, known)}")
+        self.target = Target(toolchain="torch", version=version.partition("+")[0], gpu=device)
+
+    def plan(self, request: EngineRequest) -> EnginePlan:
+        return plan_engine(request, self.target.gpu)
+
+    def measure(self, gpus_needed: int = 1) -> dict[str, Any]:
+        """Any number of ranks fits: they share what GPUs there are."""
+        installed = installed_version("torch")
+        if installed != self.target.version:
+            raise InputError(
+                f"The recipe asks for torch {self.target.version}, but this worker has "
+                f"{installed or 'none'}. Install that version, or change toolchain.version."
+            )
+        measured = {
+            "gpu": self.target.gpu,
+            "torch": torch_build(),
+            "compiler": Path(find_compiler()).name,
+            "libc": " ".join(platform.libc_ver()),
+        }
+        if self.target.gpu.startswith("cpu"):
+            self._require(local_cpu_levels())
+            return measured
+        gpus = local_gpus()
+        self._require([gpu.name for gpu in gpus])
+        if measured["torch"].endswith("+cpu"):
+            raise InputError(
+                f"The recipe asks for {self.target.gpu}, but torch {measured['torch']} has no "
+                "CUDA. Install a CUDA build of torch, or remove toolchain.gpu."
+            )
+        return measured | {"gpu_count": len(gpus), "sm": gpus[0].sm, "driver": gpus[0].driver}
+
+    def build(self, job: BuildJob) -> None:
+        self.measure()
+        build_engine(
+            job.checkpoint_dir, job.out, job.plan.flags, self.target, job.scratch, job.fresh
+        )
+
+    def runtimes(self) -> dict[str, Runtime]:
+        from enginesmith.toolchains.embedded.runtime import EmbeddedRuntime
+
+        return {"python": EmbeddedRuntime("python", False), "cpp": EmbeddedRuntime("cpp", True)}
+
+    def _require(self, present: list[str]) -> None:
+        if self.target.gpu not in present:
+            raise InputError(
+                f"The recipe asks for {self.target.gpu}, but this worker has "
+                f"{', '.join(dict.fromkeys(present)) or 'no GPU'}. Run it on a worker that has "
+                "one, or change toolchain.gpu."
+            )
