@@ -1,0 +1,1 @@
+"""Comparisons with other tools. Run each as `python -m benchmarks.<name>`."""
