@@ -1,0 +1,267 @@
+"""Publishing releases, finding them, and moving channels."""
+
+import getpass
+import hashlib
+import socket
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from datetime import datetime
+from typing import Any, TypeVar
+
+from enginesmith.errors import InputError, IntegrityError, did_you_mean
+from enginesmith.machine import Target
+from enginesmith.redaction import redact
+from enginesmith.registry.catalog import Action, Catalog, Move, Outcome, Release, Revocation
+from enginesmith.registry.manifest import Details, Manifest, Part
+from enginesmith.registry.references import check_channel, short
+from enginesmith.store import Record, Store, layout
+from enginesmith.store.backend import AccessError, Blob
+from enginesmith.store.documents import update
+from enginesmith.store.threads import in_parallel
+from enginesmith.values import check_name
+
+_PRIVATE_KINDS = ("source", "checkpoint", "upload")
+_Result = TypeVar("_Result")
+
+
+class Registry:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._backend = store.backend
+
+    def catalog(self, name: str) -> Catalog:
+        """Empty for a name that has no release."""
+        return self._decode(name, self._backend.read(layout.catalog(check_name(name, "name"))))
+
+    def existing_catalog(self, name: str) -> Catalog:
+        catalog = self.catalog(name)
+        if not catalog.releases:
+            hint = ""
+            with suppress(AccessError):
+                hint = did_you_mean(name, set(self._backend.folders(layout.NAMES)) - {name})
+            raise InputError(
+                f"{self.store.location} has no release of '{name}'. Check the name and --store."
+                + hint
+            )
+        return catalog
+
+    def catalogs(self) -> list[Catalog]:
+        found = in_parallel(self.catalog, self._backend.folders(layout.NAMES))
+        return [catalog for catalog in found if catalog.releases]
+
+    def manifest(self, name: str, release_id: str) -> Manifest:
+        key = layout.manifest(name, release_id)
+        where = f"{self.store.location}/{key}"
+        blob = self._backend.read(key)
+        if blob is None or hashlib.sha256(blob.data).hexdigest() != release_id:
+            raise IntegrityError(f"{where} is missing or does not match the release's id.")
+        manifest = Manifest.decode(blob.data, where)
+        if manifest.name != name:
+            raise IntegrityError(f"{where} is a release of '{manifest.name}'.")
+        return manifest
+
+    def find(self, name: str, release_key: str) -> Manifest | None:
+        """The newest release with this key, if it is whole. A revoked one is returned too."""
+        release = self.catalog(name).with_key(release_key)
+        manifest = self._readable(name, release)
+        return (
+            manifest
+            if release and manifest and (release.revoked or self._whole(manifest))
+            else None
+        )
+
+    def last(self, name: str) -> Manifest | None:
+        releases = self.catalog(name).releases
+        return self._readable(name, releases[-1] if releases else None)
+
+    def current(self, name: str, channel: str, target: Target) -> Manifest | None:
+        catalog = self.catalog(name)
+        pointer = catalog.pointer(channel, target)
+        return self._readable(name, catalog.release(pointer.release) if pointer else None)
+
+    def revocation(self, name: str, release_id: str) -> Revocation | None:
+        return self.catalog(name).release(release_id).revoked
+
+    def check_toolchain(self, name: str, toolchain: str) -> None:
+        self.catalog(name).check_toolchain(toolchain)
+
+    def publish(
+        self,
+        name: str,
+        release_key: str,
+        parts: Mapping[str, Record],
+        details: Details,
+        *,
+        replace: bool = False,
+    ) -> Manifest:
+        """The key's release: a new one, unless a whole one exists and `replace` is off."""
+        for record in parts.values():
+            if record.kind in _PRIVATE_KINDS:
+                raise ValueError(f"a {record.kind} is never published")
+        self.check_toolchain(name, details.target.toolchain)
+        with self.store.pins():
+            shared = {
+                folder.strip("/"): Part(
+                    id=self.store.parts.share(record, name).split("/")[-2], files=record.files
+                )
+                for folder, record in parts.items()
+                if record.files
+            }
+            previous = self.catalog(name).with_key(release_key)
+            if not replace and (existing := self.find(name, release_key)):
+                return existing
+            fields = details.model_dump(mode="json", include=set(Details.model_fields))
+            for kind, key in sorted({(record.kind, record.key) for record in parts.values()}):
+                fields["records"][kind] = sorted({*fields["records"].get(kind, []), key})
+            draft = Manifest(
+                **_redacted(fields),
+                name=name,
+                key=release_key,
+                created_at=self.store.now(),
+                created_by=_user(),
+                parts=shared,
+            )
+            return self._commit(Manifest.decode(draft.encode(), name), previous)
+
+    def advance(
+        self, name: str, channel: str, manifest: Manifest, *, started_at: datetime, scheduled: bool
+    ) -> Outcome:
+        """Move a channel for a passing run, which read `store.now()` when it started."""
+        move = self._move(manifest.id, "scheduled" if scheduled else "build")
+        as_of = min(started_at, move.at)  # a fast clock must not lock later runs out
+        check_channel(channel)
+        return self.change(name, lambda catalog: catalog.move(channel, move, as_of))
+
+    def promote(self, name: str, release_id: str, channel: str) -> Outcome:
+        return self._point(name, check_channel(channel), release_id, "promote")
+
+    def rollback(self, name: str, channel: str, target: Target) -> Release:
+        """Go back one release, and hold off scheduled runs until a person moves the channel."""
+        catalog = self.existing_catalog(name)
+        pointer = catalog.pointer(channel, target)
+        if not pointer or not (release := catalog.rollback_target(pointer)):
+            raise InputError(
+                f"{name}@{channel} has no earlier release for {target} that is not revoked. "
+                f"Choose one from `enginesmith list {name}` and promote it."
+            )
+        self._point(name, channel, release.id, "rollback", leaving=(target, pointer.release))
+        return release
+
+    def revoke(self, name: str, release_id: str, reason: str) -> Revocation:
+        if not reason.strip():
+            raise InputError("Give a --reason: it is what those who fetch the release will see.")
+        revocation = Revocation(reason=redact(reason.strip()), at=self.store.now(), by=_user())
+
+        def mark(catalog: Catalog) -> Revocation:
+            release = catalog.release(release_id)
+            revoked = release.revoked or revocation
+            index = catalog.releases.index(release)
+            catalog.releases[index] = release.model_copy(update={"revoked": revoked})
+            return revoked
+
+        return self.change(name, mark)
+
+    def change(self, name: str, edit: Callable[[Catalog], _Result]) -> _Result:
+        """Apply `edit` to the name's catalog, again if someone else changed it meanwhile."""
+        results = []
+
+        def edited(blob: Blob | None) -> Catalog:
+            catalog = self._decode(name, blob)
+            results.append(edit(catalog))
+            return catalog
+
+        update(self._backend, layout.catalog(check_name(name, "name")), edited)
+        return results[-1]
+
+    def _point(
+        self,
+        name: str,
+        channel: str,
+        release_id: str,
+        action: Action,
+        leaving: tuple[Target, str] | None = None,
+    ) -> Outcome:
+        catalog = self.existing_catalog(name)
+        release = catalog.release(release_id)
+        catalog.check_not_revoked(release)
+        move = self._move(release.id, action)
+
+        def point(catalog: Catalog) -> Outcome:
+            pointer = catalog.pointer(channel, leaving[0]) if leaving else None
+            if leaving and pointer and pointer.release not in (leaving[1], release.id):
+                raise InputError(f"{name}@{channel} was just moved by someone else. Look again.")
+            return catalog.move(channel, move, move.at)
+
+        with self.store.pins():
+            if not self._whole(self.manifest(name, release.id)):
+                raise IntegrityError(
+                    f"{name}@{short(release.id)} has missing or damaged files, so no channel may "
+                    f"point at it. `enginesmith verify {name}@{short(release.id)}` lists them."
+                )
+            return self.change(name, point)
+
+    def _commit(self, manifest: Manifest, replaces: Release | None) -> Manifest:
+        def add(catalog: Catalog) -> str:
+            catalog.check_toolchain(manifest.target.toolchain)
+            current = catalog.with_key(manifest.key)
+            if current and (replaces is None or current.id != replaces.id):
+                return current.id  # a concurrent run published this key first
+            catalog.releases.append(
+                Release(
+                    id=manifest.id,
+                    key=manifest.key,
+                    target=manifest.target,
+                    created_at=manifest.created_at,
+                    size=manifest.size,
+                )
+            )
+            return manifest.id
+
+        key = layout.manifest(manifest.name, manifest.id)
+        self.store.pin(key)
+        self._backend.write(key, manifest.encode())
+        winner = self.change(manifest.name, add)
+        if winner == manifest.id:
+            return manifest
+        self._backend.delete([key])
+        return self.manifest(manifest.name, winner)
+
+    def _whole(self, manifest: Manifest) -> bool:
+        prefixes = {manifest.prefix(part): part.files for part in manifest.parts.values()}
+        key = layout.manifest(manifest.name, manifest.id)
+        self.store.pin(key, *prefixes)
+        intact = in_parallel(lambda part: self.store.parts.is_intact(*part), prefixes.items())
+        return all(intact) and self._backend.read(key) is not None  # gc may have come first
+
+    def _readable(self, name: str, release: Release | None) -> Manifest | None:
+        with suppress(IntegrityError):
+            return self.manifest(name, release.id) if release else None
+        return None
+
+    def _decode(self, name: str, blob: Blob | None) -> Catalog:
+        if blob is None:
+            return Catalog(name=name)
+        try:
+            return Catalog.decode(blob.data, f"{self.store.location}/{layout.catalog(name)}")
+        except IntegrityError as error:
+            raise IntegrityError(
+                f"{error} Restore it from a backup, or run `enginesmith verify {name} --repair`."
+            ) from None
+
+    def _move(self, release_id: str, action: Action) -> Move:
+        return Move(release=release_id, action=action, at=self.store.now(), by=_user())
+
+
+def _user() -> str:
+    try:
+        return f"{getpass.getuser()}@{socket.gethostname()}"
+    except (KeyError, OSError):  # a container's user often has no name
+        return socket.gethostname()
+
+
+def _redacted(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _redacted(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_redacted(item) for item in value]
+    return redact(value) if isinstance(value, str) else value

@@ -1,0 +1,74 @@
+"""Versioned JSON documents, and changing one by compare-and-swap."""
+
+import json
+import random
+import time
+from collections.abc import Callable
+from typing import Self, TypeVar
+
+from pydantic import ValidationError
+
+from enginesmith.errors import InputError, IntegrityError, TransientError
+from enginesmith.store.backend import Backend, Blob, ConflictError
+from enginesmith.values import Value
+
+FORMAT_VERSION = 1
+_SWAP_SECONDS = 120
+
+
+class NewerFormatError(InputError):
+    """Written by a later enginesmith. Never treated as damage, so never overwritten."""
+
+
+class Document(Value):
+    format_version: int = FORMAT_VERSION
+
+    def encode(self) -> bytes:
+        return self.model_dump_json(indent=1).encode() + b"\n"
+
+    @classmethod
+    def decode(cls, data: bytes, where: str) -> Self:
+        try:
+            fields = json.loads(data)
+            if fields["format_version"] > FORMAT_VERSION:
+                raise NewerFormatError(
+                    f"{where} has format version {fields['format_version']}, and this enginesmith "
+                    f"reads up to {FORMAT_VERSION}. Upgrade enginesmith."
+                )
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            first = error.errors()[0]
+            problem = f"{'.'.join(map(str, first['loc']))!r}: {first['msg']}"
+        except (ValueError, TypeError, KeyError, RecursionError):
+            problem = "it is not a JSON object with a format_version"
+        raise IntegrityError(f"{where} is damaged ({problem}).")
+
+    @classmethod
+    def salvage(cls, blob: Blob | None, where: str) -> Self | None:
+        """For documents that can be made again: a damaged one counts as absent."""
+        try:
+            return cls.decode(blob.data, where) if blob else None
+        except IntegrityError:
+            return None
+
+
+_Document = TypeVar("_Document", bound=Document)
+
+
+def update(backend: Backend, key: str, change: Callable[[Blob | None], _Document]) -> _Document:
+    """Write what `change` makes of the current object, calling it again after losing a race."""
+    deadline = time.monotonic() + _SWAP_SECONDS
+    pause = 0.01
+    while time.monotonic() < deadline:
+        current = backend.read(key)
+        wanted = change(current)
+        data = wanted.encode()
+        try:
+            if current is None or current.data != data:
+                backend.swap(key, data, current.version if current else None)
+        except ConflictError:
+            time.sleep(random.uniform(0, pause))
+            pause = min(2 * pause, 1)
+        else:
+            return wanted
+    raise TransientError(f"{backend.location}/{key} keeps changing under this write. Try again.")

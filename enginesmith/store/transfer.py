@@ -1,0 +1,118 @@
+"""Verified reads from the store, a chunk per request, several at once."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from blake3 import blake3
+
+from enginesmith.errors import IntegrityError
+from enginesmith.hashing import CHUNK_BYTES, FileDigest
+from enginesmith.store.backend import BLOCK_BYTES, Backend
+from enginesmith.store.disk import check_room, clone
+from enginesmith.store.records import chunks_of
+from enginesmith.store.threads import in_parallel, retrying
+
+Progress = Callable[[int, int], None]
+"""Called, from any thread, with the bytes that just arrived and the total to move."""
+
+
+@dataclass(frozen=True)
+class Download:
+    key: str
+    digest: FileDigest
+    path: Path
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    offset: int
+    length: int
+    blake3: str
+
+
+def download(backend: Backend, files: Sequence[Download], progress: Progress | None = None) -> int:
+    """Make each path an independent, verified copy; return the bytes moved.
+
+    Right chunks that a path already holds are kept, which is all that resuming takes.
+    """
+    needed: list[tuple[Download, _Chunk]] = []
+    room = 0
+    for file in files:
+        file.path.parent.mkdir(parents=True, exist_ok=True)
+        source = backend.local_path(file.key)
+        fresh = not file.path.exists() and not (source and clone(source, file.path))
+        with file.path.open("ab") as opened:
+            opened.truncate(file.digest.size)
+        room += max(0, file.digest.size - 512 * file.path.stat().st_blocks)
+        chunks = _chunks(file.digest) if fresh else _wrong_chunks(file.path, file.digest)
+        needed += [(file, chunk) for chunk in chunks]
+    if needed:
+        check_room(files[0].path.parent, room)
+    total = sum(chunk.length for _, chunk in needed)
+
+    def move(file: Download, chunk: _Chunk) -> None:
+        with file.path.open("r+b", buffering=0) as opened:
+            _read_chunk(backend, file.key, chunk, opened.fileno())
+        if progress:
+            progress(chunk.length, total)
+
+    # Writers of one file queue for its lock, so neighbours in the queue take different files.
+    in_parallel(lambda job: move(*job), sorted(needed, key=lambda job: job[1].offset))
+    return total
+
+
+def check_stored(backend: Backend, key: str, digest: FileDigest) -> None:
+    """Read a stored file through, raising IntegrityError unless it matches."""
+    in_parallel(lambda chunk: _read_chunk(backend, key, chunk, None), _chunks(digest))
+
+
+def file_matches(path: Path, digest: FileDigest) -> bool:
+    return path.is_file() and path.stat().st_size == digest.size and not _wrong_chunks(path, digest)
+
+
+def _chunks(digest: FileDigest) -> list[_Chunk]:
+    return [
+        _Chunk(index * CHUNK_BYTES, min(CHUNK_BYTES, digest.size - index * CHUNK_BYTES), expected)
+        for index, expected in enumerate(chunks_of(digest))
+    ]
+
+
+def _wrong_chunks(path: Path, digest: FileDigest) -> list[_Chunk]:
+    def is_right(chunk: _Chunk) -> bool:
+        hasher, left = blake3(), chunk.length
+        buffer = memoryview(bytearray(min(left, BLOCK_BYTES)))
+        with path.open("rb", buffering=0) as file:
+            file.seek(chunk.offset)
+            while left and (count := file.readinto(buffer[:left])):
+                hasher.update(buffer[:count])
+                left -= count
+        return hasher.hexdigest() == chunk.blake3
+
+    chunks = _chunks(digest)
+    verdicts = in_parallel(is_right, chunks)
+    return [chunk for chunk, right in zip(chunks, verdicts, strict=True) if not right]
+
+
+def _read_chunk(backend: Backend, key: str, chunk: _Chunk, descriptor: int | None) -> None:
+    # Damage on the way passes and damage in the store does not; a second read tells which.
+    if not any(_digest_chunk(backend, key, chunk, descriptor) == chunk.blake3 for _ in range(2)):
+        raise IntegrityError(
+            f"{backend.location}/{key} does not match its digest in the "
+            f"{chunk.length:,} bytes from {chunk.offset:,}."
+        )
+
+
+def _digest_chunk(backend: Backend, key: str, chunk: _Chunk, descriptor: int | None) -> str:
+    hasher, position, end = blake3(), chunk.offset, chunk.offset + chunk.length
+    for attempt in retrying():  # a cut connection goes on from where it stopped
+        with attempt, closing(backend.stream(key, position, end - position)) as blocks:
+            for block in blocks:
+                hasher.update(block)
+                written = 0
+                while descriptor is not None and written < len(block):
+                    written += os.pwrite(descriptor, block[written:], position + written)
+                position += len(block)
+    return hasher.hexdigest()
