@@ -7,19 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from enginesmith.errors import InputError
+from enginesmith.lora.modules import BY_ID, BY_NAME
 from enginesmith.toolchains.embedded.config import EngineConfig, Shape
-
-# By TensorRT-LLM's module id.
-MODULES = {
-    1: "attn_q",
-    2: "attn_k",
-    3: "attn_v",
-    4: "attn_dense",
-    5: "mlp_h_to_4h",
-    6: "mlp_4h_to_h",
-    7: "mlp_gate",
-}
-_SPLIT_BY_INPUT = ("attn_dense", "mlp_4h_to_h")
 
 
 @dataclass(frozen=True)
@@ -73,8 +62,8 @@ def checked_arrays(
 
 
 def _check_row(module_id: int, layer: int, rank: int, width: int, engine: EngineConfig) -> None:
-    module = MODULES.get(module_id, f"id {module_id}")
-    enabled = [m for m in MODULES.values() if not engine.lora or m in engine.lora.modules]
+    module = BY_ID[module_id].name if module_id in BY_ID else f"id {module_id}"
+    enabled = [m for m in BY_NAME if not engine.lora or m in engine.lora.modules]
     if module not in enabled:
         raise InputError(
             f"The adapter uses the module {module}, but the engine has only {', '.join(enabled)}. "
@@ -116,13 +105,13 @@ def split_for_rank(
     for row, (module_id, layer, lora_rank) in zip(weights, config.tolist(), strict=True):
         if layer // shape.rank_layers != stage:
             continue
-        module = MODULES[module_id]
+        module = BY_ID[module_id].name
         inputs, outputs = sizes[module]
         a, b, _ = np.split(row, [lora_rank * inputs, lora_rank * (inputs + outputs)])
         whole = Piece(
             layer % shape.rank_layers, module, a.reshape(-1, inputs), b.reshape(outputs, -1)
         )
-        if module in _SPLIT_BY_INPUT:
+        if BY_NAME[module].splits_input:
             pieces.append(replace(whole, a=np.hsplit(whole.a, shape.tp_size)[position]))
         else:
             # With fewer KV heads than ranks, neighbouring ranks hold the same head.

@@ -97,8 +97,14 @@ class Mlp(torch.nn.Module):
         super().__init__()
 
     def forward(
-        self, x: Tensor, adapter: Tensor, norm: Tensor, gate_up: Projection, down: Projection
+        self,
+        x: Tensor,
+        adapter: Tensor,
+        norm: Tensor,
+        gate_up: Projection,
+        gate_up_bias: Tensor,
+        down: Projection,
     ) -> tuple[Tensor]:
-        both = _project(rms_norm(x, norm, self.epsilon), gate_up, adapter).to(x.dtype)
-        gate, up = both.chunk(2, -1)
+        both = _project(rms_norm(x, norm, self.epsilon), gate_up, adapter) + gate_up_bias
+        gate, up = both.to(x.dtype).chunk(2, -1)
         return (_project(functional.silu(gate) * up, down, adapter).to(x.dtype),)

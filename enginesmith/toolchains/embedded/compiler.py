@@ -74,6 +74,7 @@ def compile_block(signature: dict[str, Any], path: str) -> None:
         block = Mlp(signature["epsilon"])
         inputs += [
             example.projection("gate_up", 2 * signature["intermediate_size"], hidden),
+            example.tensor(2 * signature["intermediate_size"]),
             example.projection("down", hidden, signature["intermediate_size"]),
         ]
     with torch.no_grad():

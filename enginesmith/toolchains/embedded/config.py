@@ -9,8 +9,9 @@ from enginesmith.files import read_json
 from enginesmith.toolchains.engine import Limits, LoraCapacity, read_engine
 
 FORMAT_VERSION = 1
+"""Raise it when the blocks' inputs or meaning change: engines' keys hold it."""
 BLOCKS = ("attention", "mlp")
-ROPE_TYPES = ("default", "linear", "llama3")
+ROPE_TYPES = ("default", "dynamic", "linear", "llama3")
 _ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 _CHECKPOINT_BATCH_SIZE = 8
 
@@ -133,7 +134,6 @@ def _read_shape(model: dict[str, Any], path: Path) -> Shape:
             f"{rope_type(shape.rope_scaling)} RoPE": rope_type(shape.rope_scaling) in ROPE_TYPES,
             "quantized weights": not quantization.get("quant_algo"),
             "a parallel embedding": not model.get("use_parallel_embedding"),
-            "MLP biases": not model.get("mlp_bias"),
             "uneven pipeline stages": shape.layers % shape.pp_size == 0,
         }
     except (KeyError, TypeError, AttributeError, ZeroDivisionError) as error:

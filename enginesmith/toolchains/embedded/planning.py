@@ -3,8 +3,8 @@
 from typing import Any
 
 from enginesmith.errors import InputError
-from enginesmith.toolchains.embedded.adapters import MODULES
-from enginesmith.toolchains.embedded.config import context_length
+from enginesmith.lora.modules import BY_NAME
+from enginesmith.toolchains.embedded.config import FORMAT_VERSION, context_length
 from enginesmith.toolchains.engine import Limits, LoraCapacity
 from enginesmith.toolchains.flags import fit_lora, interpret_flags, read_flags
 from enginesmith.toolchains.flags.table import EVERY_FLAG
@@ -29,7 +29,7 @@ def plan_engine(request: EngineRequest, device: str) -> EnginePlan:
         request.flags, context, request.dtype, request.lora, request.draft_tokens
     )
     return EnginePlan(
-        flags=flags,
+        flags=flags | {"engine_format": FORMAT_VERSION},
         limits=Limits.model_validate(flags),
         command=_command({"gpu": device, **flags}),
         warnings=tuple(warnings),
@@ -115,10 +115,10 @@ def _lora_flags(given: dict[str, Any], needed: LoraCapacity | None, dtype: str) 
     lora = fit_lora(given, needed)
     if lora is None:
         return {}
-    if unknown := sorted(set(lora.modules) - set(MODULES.values())):
+    if unknown := sorted(set(lora.modules) - set(BY_NAME)):
         raise InputError(
             f"build: the torch toolchain has no LoRA module {', '.join(unknown)}. Choose "
-            f"lora_target_modules from {', '.join(MODULES.values())}."
+            f"lora_target_modules from {', '.join(BY_NAME)}."
         )
     if given.get("lora_plugin", "auto") not in ("auto", dtype):
         raise InputError(

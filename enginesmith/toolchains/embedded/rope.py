@@ -12,7 +12,7 @@ def inverse_frequencies(shape: Shape) -> Tensor:
     exponents = torch.arange(0, shape.head_size, 2, dtype=torch.float32) / shape.head_size
     plain: Tensor = 1.0 / shape.rope_base**exponents
     scaling = shape.rope_scaling
-    if rope_type(scaling) == "default":
+    if rope_type(scaling) in ("default", "dynamic"):  # dynamic differs only beyond the context
         return plain
     stretched: Tensor = plain / scaling["factor"]
     if rope_type(scaling) == "linear":

@@ -66,7 +66,7 @@ class EngineSession:
         self._ranks.close()
 
     def load_adapter(self, task_id: int, weights: NDArray[Any], config: NDArray[Any]) -> None:
-        """Load or replace packed arrays. Raises InputError where the engine has no room for them."""
+        """Load or replace packed arrays. Raises InputError if they do not fit the engine."""
         shape, number = self.config.shape, next(self._numbers)
         weights, config = adapters.checked_arrays(weights, config, self.config)
         orders = []

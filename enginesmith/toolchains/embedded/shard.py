@@ -82,12 +82,16 @@ class Shard:
                 self._cache[index],
                 visible,
             )
-            attended = peers.all_reduce(term)
-            x = x + (attended if layer.dense_bias is None else attended + layer.dense_bias)
+            x = x + (peers.all_reduce(term) + layer.dense_bias)
             [term] = self._mlp(
-                x, adapter, layer.mlp_norm, projections["gate_up"], projections["down"]
+                x,
+                adapter,
+                layer.mlp_norm,
+                projections["gate_up"],
+                layer.gate_up_bias,
+                projections["down"],
             )
-            x = x + peers.all_reduce(term)
+            x = x + (peers.all_reduce(term) + layer.down_bias)
         if peers.is_last_stage:
             return self._score(x, rows)
         peers.send(x)

@@ -23,8 +23,10 @@ class Layer:
     qkv_bias: Tensor
     head_norm: Tensor
     """One row for each query head, then for each key head."""
-    dense_bias: Tensor | None
+    dense_bias: Tensor
     mlp_norm: Tensor
+    gate_up_bias: Tensor
+    down_bias: Tensor
     projections: dict[str, Projection]
 
 
@@ -105,8 +107,10 @@ class RankWeights:
         def take(name: str, *sizes: int) -> Tensor:
             return self._take(prefix + name, *sizes)
 
-        def bias(name: str, rows: int) -> Tensor | None:
-            return take(name, rows) if prefix + name in self._stored else None
+        def bias(name: str, rows: int) -> Tensor:
+            if prefix + name in self._stored:
+                return take(name, rows)
+            return torch.zeros(rows, dtype=self._dtype, device=self._device)
 
         gate_up = [take(f"mlp.{name}.weight", inner, hidden) for name in ("fc", "gate")]
         matrices = {
@@ -119,13 +123,14 @@ class RankWeights:
         if shape.qk_norm:
             head_norm[:heads] = take("attention.q_layernorm.weight", size)
             head_norm[heads:] = take("attention.k_layernorm.weight", size)
-        qkv_bias = bias("attention.qkv.bias", qkv_rows)
         return Layer(
             attention_norm=take("input_layernorm.weight", hidden),
-            qkv_bias=head_norm.new_zeros(qkv_rows) if qkv_bias is None else qkv_bias,
+            qkv_bias=bias("attention.qkv.bias", qkv_rows),
             head_norm=head_norm,
             dense_bias=bias("attention.dense.bias", hidden),
             mlp_norm=take("post_layernorm.weight", hidden),
+            gate_up_bias=torch.cat([bias(f"mlp.{name}.bias", inner) for name in ("fc", "gate")]),
+            down_bias=bias("mlp.proj.bias", hidden),
             projections={name: _stack(m.to(self._wide), []) for name, m in matrices.items()},
         )
 

@@ -44,10 +44,13 @@ def _check_loadable(config: EngineConfig, folder: Path, targets: list[str]) -> N
     """Native code for another torch or another processor would crash rather than fail."""
     if not config.built_for:
         raise StageError(f"{folder} is a checkpoint, which has no compiled code. Build it first.")
-    if config.built_for["torch"] != torch.__version__:
+    built, loaded = config.built_for["torch"], str(torch.__version__)
+    # Code for a CPU needs only the same release. Code for a GPU also links to that build's CUDA.
+    on_cpu = config.built_for["device"].startswith("cpu")
+    if built != loaded and not (on_cpu and built.partition("+")[0] == loaded.partition("+")[0]):
         raise StageError(
-            f"Library version mismatch: the engine was built with torch {config.built_for['torch']}"
-            f", but torch {torch.__version__} is loaded. Install that build, or build it again."
+            f"Library version mismatch: the engine was built with torch {built}, but torch "
+            f"{loaded} is loaded. Install torch {built}, or build the engine again."
         )
     if config.built_for["device"] not in targets:
         raise StageError(
