@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
+
 from enginesmith.checkpoint.config import checkpoint_config
 from enginesmith.checkpoint.layout import split_source, stage_tensors
 from enginesmith.checkpoint.source import SourceWeights
@@ -25,7 +27,7 @@ MAX_THREADS = 16
 
 def check_tensors(model_dir: Path) -> None:
     """Refuse weights whose names, shapes or dtypes are not the config's. Reads headers only."""
-    SourceWeights(model_dir, _read_convertible(model_dir))
+    SourceWeights(model_dir, read_convertible(model_dir))
 
 
 def convert_checkpoint(
@@ -42,7 +44,7 @@ def convert_checkpoint(
 
     `merge` names PEFT adapters to fold into the weights.
     """
-    model = _read_convertible(model_dir)
+    model = read_convertible(model_dir)
     check_layout(model, tp_size, pp_size)
     source = SourceWeights(model_dir, model, merge)
     writers = []
@@ -71,7 +73,8 @@ def convert_checkpoint(
     return {**written, "config.json": digest_file(out / "config.json")} if digests else {}
 
 
-def _read_convertible(model_dir: Path) -> ModelSpec:
+def read_convertible(model_dir: Path) -> ModelSpec:
+    """`read_model`, refusing what only TensorRT-LLM's own converter can take."""
     model = read_model(model_dir)
     if model.quantization:
         raise InputError(
@@ -90,6 +93,9 @@ def _read_convertible(model_dir: Path) -> ModelSpec:
 def _write_ranks(writers: list[StageWriter], hashed: bool) -> dict[str, FileDigest]:
     for writer in writers:
         writer.create_files()
+    # glibc keeps freed memory only up to twice the largest block it has seen. Show it a large one,
+    # or it gives each block's buffers back to the kernel and page faults double the time.
+    np.empty(24 << 20, np.uint8)
     # Stages take turns, because a filesystem lets one thread at a time write to a file.
     jobs = sorted(((s, w) for w in writers for s in w.chunk_starts), key=lambda job: job[0])
     chunks: dict[Path, list[str]] = {path: [] for writer in writers for path in writer.paths}

@@ -5,7 +5,6 @@ A job writes the same 32 MiB chunk of all of them. It reads each source row once
 ranks get a piece of it, and it sees a chunk's bytes in order, so it can hash them as it goes.
 """
 
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -19,8 +18,8 @@ from enginesmith.model.arrays import as_bytes
 from enginesmith.model.safetensors_file import make_header
 from enginesmith.values import DTYPE_BYTES, Dtype
 
-# Small enough to stay in the CPU's cache from reading to writing.
-BLOCK_BYTES = 1 << 20
+# Small enough to stay in the CPU's cache, large enough that threads seldom wait for the GIL.
+BLOCK_BYTES = 2 << 20
 
 
 class StageWriter:
@@ -54,7 +53,7 @@ class StageWriter:
         with ExitStack() as stack:
             files = [stack.enter_context(path.open("r+b")) for path in self.paths]
             for file in files:
-                file.seek(start, os.SEEK_SET)
+                file.seek(start)
             for rank, data in self._pieces(start, start + CHUNK_BYTES):
                 if hashed:
                     hashers[rank].update(data)

@@ -54,10 +54,25 @@ def cast(values: Array, dtype: str) -> Array:
     target = NUMPY_DTYPES[dtype]
     if values.dtype == target:
         return values
-    if values.dtype.itemsize == 2:
-        return _cast_table(values.dtype, target).take(values.view(np.uint16), mode="wrap")
+    if (values.dtype, target) == (_BFLOAT16, _FLOAT16):
+        return _bfloat16_to_float16(values.ravel().view(np.uint16)).reshape(values.shape)
+    if values.dtype == _FLOAT16:
+        return _cast_table(_FLOAT16, target).take(values.view(np.uint16), mode="wrap")
     with np.errstate(over="ignore", invalid="ignore"):
         return values.astype(_FLOAT32, copy=False).astype(target, copy=False)
+
+
+def _bfloat16_to_float16(bits: Array) -> Array:
+    """Within float16's normal range this only moves bits, which NumPy does with SIMD."""
+    result = bits & np.uint16(0x7FFF)
+    result -= 0x3880  # 2**-14; anything smaller wraps around
+    unusual = np.flatnonzero(result >= 0x4780 - 0x3880)  # 2**16
+    result *= 8  # three more bits of mantissa
+    result += 0x0400  # 2**-14 again, as float16
+    result |= bits & np.uint16(0x8000)
+    halves: Array = result.view(_FLOAT16)
+    halves[unusual] = _cast_table(_BFLOAT16, _FLOAT16).take(bits[unusual])
+    return halves
 
 
 @cache
