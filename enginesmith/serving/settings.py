@@ -36,6 +36,7 @@ class ServingSettings(Section):
     """The LoRA cache's share of the GPU memory that remains free."""
 
 
+_MAKERS = ("backend", "configs", "paths", "repository", "signatures")
 _BACKEND_ONLY = (
     "kv_cache_fraction",
     "kv_cache_max_tokens",
@@ -107,7 +108,7 @@ def _check_backend(settings: ServingSettings, plan: EnginePlan, has_draft: bool)
 def code_digest() -> str:
     """Of the code that a repository holds or is made by, so that changing it makes a release."""
     here = Path(__file__).parent
-    makers = [here / f"{name}.py" for name in ("configs", "paths", "repository", "signatures")]
+    makers = [here / f"{name}.py" for name in _MAKERS]
     digest = hashlib.sha256()
     for path in [*makers, *sorted((here / "models").glob("*.py"))]:
         digest.update(hashlib.sha256(path.read_bytes()).digest())

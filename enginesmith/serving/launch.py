@@ -1,0 +1,67 @@
+"""The command that starts Triton on a repository: alone, as a leader, or as an orchestrator."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from enginesmith.errors import InputError
+from enginesmith.serving.installation import embedded_triton, image_tritonserver, obstacle
+from enginesmith.toolchains.engine import read_engine
+from enginesmith.toolchains.runtime import Bundle
+
+EXIT_SECONDS = 5
+_MOST_THREADS = 512
+
+
+@dataclass(frozen=True)
+class Launch:
+    command: list[str]
+    env: dict[str, str | None]
+
+
+def plan_launch(
+    bundle: Bundle, repository: Path, scratch: Path, host: str, http_port: int, grpc_port: int
+) -> Launch:
+    """Shared-memory files are named after `scratch`, so that they can be found afterwards."""
+    engine = bundle.engine
+    # A Python model needs one of the backend's threads for each request that it is waiting on.
+    threads = min(32 + 2 * engine.limits.max_batch_size, _MOST_THREADS)
+
+    def options(rank: int = 0) -> list[str]:
+        return [
+            f"--model-repository={repository}",
+            f"--http-address={host}",
+            f"--http-port={http_port}",
+            f"--grpc-address={f'[{host}]' if ':' in host else host}",
+            f"--grpc-port={grpc_port}",
+            "--allow-metrics=false",
+            "--disable-auto-complete-config",
+            f"--exit-timeout-secs={EXIT_SECONDS}",
+            f"--backend-config=python,shm-region-prefix-name={scratch.name}_{rank}_",
+            f"--backend-config=python,thread-pool-size={threads}",
+        ]
+
+    if engine.toolchain == "torch":
+        command, env = embedded_triton(scratch)
+        return Launch([*command, *options(), "--pinned-memory-pool-byte-size=0"], env)
+
+    from enginesmith.toolchains.trtllm.launch import mpi_prefix
+
+    if not (server := str(image_tritonserver() or "")):
+        raise InputError(obstacle(engine.toolchain))
+    draft_ranks = read_engine(bundle.draft_dir).world_size if bundle.draft_dir else 0
+    if draft_ranks and max(draft_ranks, engine.world_size) > 1:
+        # Two engines cannot share MPI's one world, so the server spawns the ranks of each.
+        env = {"TRTLLM_ORCHESTRATOR": "1", "TRTLLM_ORCHESTRATOR_SPAWN_PROCESSES": "1"}
+        prefix = mpi_prefix()
+        return Launch([*prefix, "-n", "1", server, *options(), *_NO_POOLS], env)
+    command = [server, *options()]
+    if engine.world_size > 1:
+        command = [*mpi_prefix(), "-n", "1", *command]
+        # The other ranks never finish loading the engine, so only rank 0 listens.
+        for rank in range(1, engine.world_size):
+            command += [":", "-n", "1", server, *options(rank), *_ENGINE_ONLY]
+    return Launch(command, {"TRTLLM_ORCHESTRATOR": None})
+
+
+_ENGINE_ONLY = ("--model-control-mode=explicit", "--load-model=tensorrt_llm")
+_NO_POOLS = ("--pinned-memory-pool-byte-size=0", "--enable-peer-access=false")

@@ -1,0 +1,95 @@
+"""The `tensorrt_llm_bls` model: takes requests, also the ensemble's, and sends their answers."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from typing import Any
+
+from .generation import Generator
+from .protocol import Arrays, RequestError, int32, scalar, split_rows
+from .tensors import FINAL, ModelConfig, error_response, read_tensors, response
+
+
+class TritonPythonModel:
+    def initialize(self, args: dict[str, str]) -> None:
+        self._config = ModelConfig(args)
+        self._generator = Generator(self._config)
+        # A thread for each request in flight, so that the engine can batch them.
+        self._threads = ThreadPoolExecutor(self._config.value("max_requests_in_flight"))
+
+    def execute(self, requests: list[Any]) -> None:
+        for request in requests:
+            rows = split_rows(read_tensors(request.inputs()))
+            reply = _Reply(request.get_response_sender(), len(rows))
+            try:
+                self._check(request, rows)
+            except RequestError as error:
+                reply.fail(error)
+                continue
+            for index, row in enumerate(rows):
+                self._threads.submit(self._answer, row, index, reply)
+
+    def finalize(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def _check(self, request: Any, rows: list[Arrays]) -> None:
+        # Triton turns an unknown field into a parameter. Ignoring these would run the base model.
+        for name in json.loads(request.parameters() or "{}"):
+            if "adapter" in name.lower() or "lora" in name.lower():
+                raise RequestError(f"There is no input {name!a}. Name an adapter with 'adapter'.")
+        several = len(rows) > 1 or scalar(rows[0], "num_return_sequences", 1) > 1
+        if not self._config.decoupled and (several or scalar(rows[0], "stream")):
+            raise RequestError(
+                "This release gives one response to a request, so it cannot stream or take a "
+                "batch. Build it with `serving: {streaming: true}`."
+            )
+
+    def _answer(self, row: Arrays, index: int, reply: "_Reply") -> None:
+        try:
+            finished = []
+            with closing(self._generator.answer(row)) as pieces:
+                for outputs in pieces:
+                    outputs["batch_index"] = int32([[index]])
+                    if scalar(outputs, "finish_reason"):
+                        finished.append(outputs)
+                    elif not reply.send(outputs):
+                        break
+            reply.finish_row(finished)
+        except Exception as error:
+            reply.fail(error)
+
+
+class _Reply:
+    """The responses to one request, whose rows are answered by different threads."""
+
+    def __init__(self, sender: Any, rows: int) -> None:
+        self._sender = sender
+        self._open_rows = rows
+        self._lock = threading.Lock()
+
+    def send(self, outputs: Arrays) -> bool:
+        """False once nobody is listening."""
+        with self._lock:
+            if not self._open_rows or self._sender.is_cancelled():
+                return False
+            self._sender.send(response(outputs))
+            return True
+
+    def finish_row(self, finished: list[Arrays]) -> None:
+        with self._lock:
+            if not self._open_rows:
+                return
+            responses = [response(outputs) for outputs in finished]
+            self._open_rows -= 1
+            last = responses.pop() if responses and not self._open_rows else None
+            for each in responses:
+                self._sender.send(each)
+            if not self._open_rows:
+                self._sender.send(last, FINAL)
+
+    def fail(self, error: Exception) -> None:
+        with self._lock:
+            if self._open_rows:
+                self._open_rows = 0
+                self._sender.send(error_response(error), FINAL)

@@ -1,0 +1,188 @@
+"""Triton, running on a release."""
+
+import http.client
+import json
+import re
+import socket
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from enginesmith.errors import InputError, StageError
+from enginesmith.processes import Child, describe_exit
+from enginesmith.serving.launch import EXIT_SECONDS, plan_launch
+from enginesmith.serving.paths import render_repository
+from enginesmith.toolchains.runtime import Bundle
+
+LOOPBACK = "127.0.0.1"
+_REACHED_AT = {"0.0.0.0": LOOPBACK, "::": "::1"}
+_SHARED_MEMORY = Path("/dev/shm")
+_GRACE_SECONDS = EXIT_SECONDS + 15
+
+
+class RequestRefused(StageError):
+    """Triton is running, and answered a request with an error."""
+
+
+@dataclass(frozen=True)
+class Server:
+    host: str
+    http_port: int
+    grpc_port: int
+    child: Child
+
+    @property
+    def url(self) -> str:
+        return f"http://{self._address(self.http_port)}"
+
+    @property
+    def grpc_address(self) -> str:
+        return self._address(self.grpc_port)
+
+    def generate(
+        self, model: str = "ensemble", *, timeout_seconds: float | None = None, **fields: Any
+    ) -> dict[str, Any]:
+        """POST /v2/models/MODEL/generate. A tensor with one element comes back as a scalar."""
+        try:
+            status, body = self._request(f"/v2/models/{model}/generate", fields, timeout_seconds)
+        except TimeoutError:
+            raise StageError("Triton timed out.") from None
+        except (OSError, http.client.HTTPException) as error:
+            raise StageError(self.failure() or f"Triton did not answer: {error}.") from None
+        if status != http.HTTPStatus.OK:
+            message = body.get("error", f"Triton answered with status {status}.")
+            raise RequestRefused(message.removeprefix(f"in ensemble '{model}', "))
+        return body
+
+    def failure(self) -> str | None:
+        """Why the server is no longer running."""
+        if (status := self.child.process.poll()) is None:
+            return None
+        time.sleep(0.2)  # lets the last lines reach the log
+        log = self.child.tail()
+        causes = re.findall(r"failed to load ('.*)", log) or log.splitlines()[-1:]
+        return f"Triton {describe_exit(status)}. {' '.join(causes[:1])}".strip()
+
+    def wait_until_answering(self, timeout_seconds: float) -> None:
+        """Triton reports ready even when a Python model has crashed, so try an inference."""
+        deadline = time.monotonic() + timeout_seconds
+        while not self._is_ready():
+            if failure := self.failure():
+                raise StageError(failure)
+            if time.monotonic() > deadline:
+                raise StageError(f"Triton did not start within {timeout_seconds:g} s.")
+            time.sleep(0.1)
+        left = max(1, deadline - time.monotonic())
+        try:
+            self.generate(prompt_token_ids=[0], max_tokens=1, timeout_seconds=left)
+        except RequestRefused as error:
+            raise StageError(f"Triton started, but its first inference failed: {error}") from None
+
+    def _is_ready(self) -> bool:
+        try:
+            return self._request("/v2/health/ready", None, 5)[0] == http.HTTPStatus.OK
+        except (OSError, http.client.HTTPException):
+            return False
+
+    def _request(self, path: str, body: Any, timeout: float | None) -> tuple[int, dict[str, Any]]:
+        # Not urllib, which would send this to the proxy that the environment names.
+        with closing(http.client.HTTPConnection(self.host, self.http_port, timeout)) as connection:
+            if body is None:
+                connection.request("GET", path)
+            else:
+                connection.request("POST", path, json.dumps(body))
+            response = connection.getresponse()
+            return response.status, json.loads(response.read() or b"{}")
+
+    def _address(self, port: int) -> str:
+        return f"[{self.host}]:{port}" if ":" in self.host else f"{self.host}:{port}"
+
+
+@contextmanager
+def serve(
+    release_dir: Path,
+    *,
+    repository: Path | None = None,
+    host: str = LOOPBACK,
+    http_port: int | None = None,
+    grpc_port: int | None = None,
+    log: Path | None = None,
+    on_line: Callable[[str], None] | None = None,
+    timeout_seconds: float = 1800,
+) -> Iterator[Server]:
+    """Start Triton, wait until an inference succeeds, and always stop it. Ports default to free.
+
+    It runs a private copy of the repository, so the release may be read-only, may have moved since
+    it was fetched, and is left as it was.
+    """
+    bundle = Bundle(release_dir.absolute())
+    repository = repository or _repository_of(bundle)
+    http_port, grpc_port = _ports(host, http_port, grpc_port)
+    with ExitStack() as stack:
+        folder = tempfile.TemporaryDirectory(
+            prefix="enginesmith_triton_", dir=_plain_temp_dir(), ignore_cleanup_errors=True
+        )
+        scratch = Path(stack.enter_context(folder))
+        stack.callback(_remove_shared_memory, scratch.name)
+        render_repository(repository, scratch / "models", bundle.root)
+        launch = plan_launch(bundle, scratch / "models", scratch, host, http_port, grpc_port)
+        child = Child(
+            launch.command,
+            log or scratch / "triton.log",
+            env={**launch.env, "TMPDIR": str(scratch)},
+            cwd=scratch,
+            on_line=on_line,
+            grace_seconds=_GRACE_SECONDS,
+        )
+        stack.enter_context(child)
+        server = Server(_REACHED_AT.get(host, host), http_port, grpc_port, child)
+        server.wait_until_answering(timeout_seconds)
+        yield server
+
+
+def _repository_of(bundle: Bundle) -> Path:
+    for folder in (bundle.root / "triton", bundle.triton_template_dir):
+        if folder.is_dir():
+            return folder
+    raise InputError(
+        f"{bundle.root} has no Triton repository. Add triton to the recipe's validate.runtimes, "
+        "then build and fetch again."
+    )
+
+
+def _ports(host: str, http_port: int | None, grpc_port: int | None) -> tuple[int, int]:
+    """Checked first: Triton binds only after loading, and another server could answer for it."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with ExitStack() as held:
+
+        def bind(port: int | None) -> int:
+            try:
+                listener = socket.create_server((host, port or 0), family=family)
+            except OSError as error:
+                reason = str(error.strerror).partition(" (while")[0]
+                raise InputError(
+                    f"Cannot listen on {host}, port {port or 'any'}: {reason}. Choose another."
+                ) from None
+            return int(held.enter_context(listener).getsockname()[1])
+
+        first = bind(http_port)
+        if grpc_port is None and http_port:  # by convention, the next one
+            with suppress(InputError, OverflowError):
+                return first, bind(http_port + 1)
+        return first, bind(grpc_port)
+
+
+def _plain_temp_dir() -> str:
+    """Triton starts its Python models through a shell, with their paths unquoted."""
+    folder = tempfile.gettempdir()
+    return folder if re.fullmatch(r"[\w./-]{1,40}", folder, re.ASCII) else "/tmp"
+
+
+def _remove_shared_memory(prefix: str) -> None:
+    """A Python model that crashed or was killed leaves its file behind."""
+    for path in _SHARED_MEMORY.glob(f"{prefix}_*"):
+        path.unlink(missing_ok=True)
