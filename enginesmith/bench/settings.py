@@ -6,6 +6,9 @@ from pydantic import Field
 
 from enginesmith.values import Count, Section
 
+BENCH_VERSION = 1
+"""Raise it when the same settings would measure something else."""
+
 Spread = Annotated[float, Field(ge=0)]
 
 
@@ -34,4 +37,5 @@ class BenchSettings(Section):
 
     def identity(self) -> dict[str, Any]:
         """The fields that decide what is measured, for keys."""
-        return self.model_dump(exclude={"timeout_seconds", "max_slowdown_percent"})
+        measured = self.model_dump(exclude={"timeout_seconds", "max_slowdown_percent"})
+        return {**measured, "version": BENCH_VERSION}

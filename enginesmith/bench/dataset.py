@@ -1,0 +1,86 @@
+"""A seeded set of requests that fit an engine, and the adapter folder that their task ids name."""
+
+import random
+from dataclasses import dataclass
+from itertools import cycle
+from pathlib import Path
+from statistics import NormalDist
+
+from enginesmith.bench.settings import BenchSettings
+from enginesmith.errors import InputError
+from enginesmith.toolchains.engine import Limits
+
+NO_ADAPTER = -1
+
+
+@dataclass(frozen=True)
+class Sample:
+    """By gptManagerBenchmark's names."""
+
+    input_ids: list[int]
+    output_len: int
+    task_id: int
+
+
+def check_benchmark(settings: BenchSettings, limits: Limits, has_adapters: bool) -> None:
+    """Refuse settings that this engine cannot run."""
+    input_mean, output_mean = _means(settings, limits)
+    if input_mean > _longest_prompt(limits) or input_mean + output_mean > limits.max_seq_len:
+        raise InputError(
+            f"benchmark: input_mean {input_mean} and output_mean {output_mean} do not fit the "
+            f"engine, which takes prompts of {_longest_prompt(limits)} tokens and "
+            f"{limits.max_seq_len} in all. Lower them, or raise the engine's limits."
+        )
+    if settings.task_ids and not has_adapters:
+        raise InputError(
+            f"benchmark: task_ids is {settings.task_ids}, but there is no unmerged adapter whose "
+            "weights they could name. Add one, or remove task_ids."
+        )
+    if settings.task_ids and settings.task_ids > settings.requests:
+        raise InputError(
+            f"benchmark: {settings.requests} requests cannot cover {settings.task_ids} task ids. "
+            "Raise requests or lower task_ids."
+        )
+
+
+def _longest_prompt(limits: Limits) -> int:
+    return min(limits.max_input_len, limits.max_num_tokens, limits.max_seq_len - 1)
+
+
+def _means(settings: BenchSettings, limits: Limits) -> tuple[int, int]:
+    room = limits.max_seq_len - (settings.output_mean or 0)
+    input_mean = settings.input_mean or min(128, _longest_prompt(limits) // 2, room // 2)
+    output_mean = settings.output_mean or min(32, (limits.max_seq_len - input_mean) // 2)
+    return max(1, input_mean), max(1, output_mean)
+
+
+def make_dataset(
+    settings: BenchSettings, limits: Limits, vocab_size: int, task_ids: int
+) -> list[Sample]:
+    """Lengths are normal, and cut to the limits. Requests take the task ids in turn."""
+    # Only `random()` is promised to give the same numbers in every version of Python.
+    uniform = random.Random(settings.seed).random
+
+    def length(mean: int, stdev: float | None, most: int) -> int:
+        spread = NormalDist().inv_cdf(max(uniform(), 1e-12)) * (
+            mean / 4 if stdev is None else stdev
+        )
+        return round(max(1, min(most, mean + spread)))
+
+    input_mean, output_mean = _means(settings, limits)
+    samples = []
+    for index in range(settings.requests):
+        prompt = length(input_mean, settings.input_stdev, _longest_prompt(limits))
+        output = length(output_mean, settings.output_stdev, limits.max_seq_len - prompt)
+        ids = [int(uniform() * vocab_size) for _ in range(prompt)]
+        samples.append(Sample(ids, output, index % task_ids if task_ids else NO_ADAPTER))
+    return samples
+
+
+def lay_out_adapters(adapters: list[Path], task_ids: int, folder: Path) -> None:
+    """Give every task id a folder of that name, with links to an adapter's files."""
+    folder.mkdir()
+    for task_id, adapter in zip(range(task_ids), cycle(adapters)):
+        (folder / str(task_id)).mkdir()
+        for file in adapter.iterdir():
+            (folder / str(task_id) / file.name).symlink_to(file.resolve())

@@ -1,0 +1,65 @@
+"""One benchmark run, with whichever tool the worker has."""
+
+import logging
+import tempfile
+from pathlib import Path
+
+from enginesmith.bench.batches import measure_runtime
+from enginesmith.bench.dataset import check_benchmark, lay_out_adapters, make_dataset
+from enginesmith.bench.result import BenchResult
+from enginesmith.bench.settings import BenchSettings
+from enginesmith.errors import InputError
+from enginesmith.hashing import key_of
+from enginesmith.toolchains.interface import Toolchain
+from enginesmith.toolchains.runtime import Bundle
+
+log = logging.getLogger(__name__)
+
+
+def run_benchmark(
+    bundle: Bundle, toolchain: Toolchain, settings: BenchSettings, workdir: Path
+) -> BenchResult:
+    """Raises StageError if any request fails. Inputs and logs stay in a folder under `workdir`."""
+    from enginesmith.bench import gpt_manager
+
+    runtime, adapters = toolchain.runtime("cpp"), list(bundle.adapters.values())
+    limits = runtime.limits(bundle.engine)
+    check_benchmark(settings, limits, has_adapters=bool(adapters))
+    task_ids = settings.task_ids
+    if task_ids is None:
+        task_ids = min(len(adapters), settings.requests)
+    samples = make_dataset(settings, limits, bundle.engine.vocab_size, task_ids)
+
+    # The same engine, with task ids for adapter names: both tools read this layout.
+    staged = Bundle(_new_folder_in(workdir))
+    staged.engine_dir.symlink_to(bundle.engine_dir.resolve())
+    lay_out_adapters(adapters, task_ids, staged.root / "adapters")
+
+    log.info("Benchmarking %d requests over %d task ids", len(samples), task_ids)
+    target, timeout = toolchain.target, settings.timeout_seconds
+    if target.toolchain == "tensorrt_llm" and (program := gpt_manager.find(target.version)):
+        measured = gpt_manager.measure(program, staged, samples, timeout)
+    else:
+        measured = measure_runtime(runtime, staged, samples, timeout)
+    output_tokens = sum(sample.output_len for sample in samples)
+    return BenchResult(
+        tool=measured.tool,
+        gpu=target.gpu,
+        dataset=key_of([[len(s.input_ids), s.output_len, s.task_id >= 0] for s in samples]),
+        requests=len(samples),
+        task_ids=task_ids,
+        input_tokens=sum(len(sample.input_ids) for sample in samples),
+        output_tokens=output_tokens,
+        seconds=measured.seconds,
+        tokens_per_second=output_tokens / measured.seconds,
+        requests_per_second=len(samples) / measured.seconds,
+        latency_ms=measured.latency_ms,
+    )
+
+
+def _new_folder_in(workdir: Path) -> Path:
+    try:
+        workdir.mkdir(parents=True, exist_ok=True)
+        return Path(tempfile.mkdtemp(prefix="bench-", dir=workdir)).absolute()
+    except OSError as error:
+        raise InputError(f"Cannot write in {workdir}: {error.strerror}. Choose another.") from None
