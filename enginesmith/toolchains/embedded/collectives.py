@@ -1,53 +1,70 @@
-"""Talk between ranks, over Gloo on loopback. Unlike NCCL, it lets ranks share a GPU."""
+"""Talk between the ranks, which are forks of one process: shared memory and pipes.
 
+Unlike NCCL this lets ranks share a GPU, and unlike Gloo it never spins, which matters where
+there are fewer cores than ranks. A rank may wait here forever; its owner keeps the time.
+"""
+
+import mmap
+import multiprocessing
 import os
-from datetime import timedelta
-from pathlib import Path
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
 
 from enginesmith.toolchains.embedded.config import Shape
 
-_PATIENCE = timedelta(days=1)  # the owner keeps the time
+_SLOT_BYTES = 4 << 20
+
+
+class Wiring:
+    """Made before the fork, so that every rank inherits it."""
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+        self.slots = mmap.mmap(-1, 2 * shape.world_size * _SLOT_BYTES)
+        self.doorbells = [os.pipe() for _ in range(shape.world_size)]
+        self.inboxes = [multiprocessing.Pipe(duplex=False) for _ in range(shape.world_size)]
 
 
 class Collectives:
-    def __init__(self, shape: Shape, rank: int, scratch: Path) -> None:
-        self._rank, self._tp_size = rank, shape.tp_size
-        stage = rank // shape.tp_size
+    def __init__(self, wiring: Wiring, rank: int) -> None:
+        shape = wiring.shape
+        self._wiring, self._rank, self._tp_size = wiring, rank, shape.tp_size
+        self._dtype: torch.dtype = getattr(torch, shape.dtype)
+        stage, self._position = divmod(rank, shape.tp_size)
         self.is_first_stage, self.is_last_stage = stage == 0, stage == shape.pp_size - 1
-        self._stage_ranks = range(stage * shape.tp_size, (stage + 1) * shape.tp_size)
-        if shape.world_size > 1:
-            os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-            store = distributed.FileStore(str(scratch / "rendezvous"), shape.world_size)
-            distributed.init_process_group(
-                "gloo", store=store, rank=rank, world_size=shape.world_size, timeout=_PATIENCE
-            )
+        first = rank - self._position
+        self._peers = [peer for peer in range(first, first + shape.tp_size) if peer != rank]
+        # Two sets of slots, used in turn: a fast rank fills one while a slow one reads the other.
+        slots = torch.frombuffer(wiring.slots, dtype=self._dtype)
+        self._slots = list(slots.view(shape.pp_size, 2, shape.tp_size, -1)[stage])
 
     def all_reduce(self, term: Tensor) -> Tensor:
-        """The sum over the stage's ranks, taken in float32 and in one order on all of them.
-
-        Each sends its term straight to the others. Gloo's ring would take 2(n - 1) hops in a row,
-        and for the few kilobytes of a decoding step the hops are the whole cost.
-        """
-        if self._tp_size == 1:
+        """The sum over the stage's ranks, taken in float32 and in the same order on each."""
+        if not self._peers:
             return term
-        terms = torch.empty(self._tp_size, *term.shape, dtype=term.dtype)
-        own = terms[self._rank % self._tp_size].copy_(term)
-        others = [rank for rank in self._stage_ranks if rank != self._rank]
-        transfers = [distributed.irecv(terms[rank % self._tp_size], rank) for rank in others]
-        transfers += [distributed.isend(own, rank) for rank in others]
-        for transfer in transfers:
-            assert transfer is not None
-            transfer.wait()
-        return terms.to(term.device).sum(0, dtype=torch.float32).to(term.dtype)
+        total = term.flatten()
+        for piece in total.split(self._slots[0].shape[1]):
+            self._slots.reverse()
+            terms = self._slots[0][:, : len(piece)]
+            terms[self._position] = piece
+            self._meet_peers()
+            piece.copy_(terms.to(piece.device).sum(0, dtype=torch.float32))
+        return total.view_as(term)
 
     def send(self, x: Tensor) -> None:
         """To the same position in the next pipeline stage."""
-        distributed.send(x.cpu(), self._rank + self._tp_size)
+        _, inbox = self._wiring.inboxes[self._rank + self._tp_size]
+        inbox.send_bytes(x.flatten().cpu().view(torch.uint8).numpy().data)
 
-    def receive(self, into: Tensor) -> Tensor:
-        buffer = into.cpu()
-        distributed.recv(buffer, self._rank - self._tp_size)
-        return buffer.to(into.device)
+    def receive(self) -> Tensor:
+        inbox, _ = self._wiring.inboxes[self._rank]
+        x = torch.frombuffer(bytearray(inbox.recv_bytes()), dtype=self._dtype)
+        return x.view(-1, self._wiring.shape.hidden_size)
+
+    def _meet_peers(self) -> None:
+        for peer in self._peers:
+            os.write(self._wiring.doorbells[peer][1], b".")
+        missing = len(self._peers)
+        while missing:
+            missing -= len(os.read(self._wiring.doorbells[self._rank][0], missing))

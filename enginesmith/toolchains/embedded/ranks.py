@@ -42,7 +42,7 @@ class RankGroup:
             self._readers = [stack.enter_context(near.makefile("rb")) for near in self._sockets]
             descriptors = [far_ends.enter_context(far).fileno() for _, far in pairs]
             mode = "compiled" if compiled else "eager"
-            command = [python or sys.executable, "-P", "-m", _WORKER, folder, mode, scratch]
+            command = [python or sys.executable, "-P", "-m", _WORKER, folder, mode]
             self._child = stack.enter_context(
                 Child(
                     [*command, *map(str, descriptors)],

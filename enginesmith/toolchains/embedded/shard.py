@@ -62,11 +62,7 @@ class Shard:
         adapter = self._integers([row.adapter for row in rows for _ in row.tokens])
         positions, visible = self._place(rows)
         cos, sin = rotation(positions, self._frequencies)
-        if peers.is_first_stage:
-            x = weights.embedding[tokens]
-        else:
-            like = weights.layers[0].attention_norm
-            x = peers.receive(like.new_empty(len(tokens), self._shape.hidden_size))
+        x = weights.embedding[tokens] if peers.is_first_stage else peers.receive().to(self._device)
         for index, layer in enumerate(weights.layers):
             projections = layer.projections
             term, self._cache[index] = self._attention(

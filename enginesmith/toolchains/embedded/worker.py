@@ -1,4 +1,4 @@
-"""The rank processes. Run as a module with a folder, a mode, a scratch folder and their sockets.
+"""The rank processes. Run as a module with a folder, a mode and their sockets.
 
 It imports torch once and forks each rank, then ends as the first rank to end did.
 """
@@ -8,7 +8,6 @@ import pickle
 import signal
 import socket
 import sys
-import time
 import traceback
 from io import BufferedRWPair
 from pathlib import Path
@@ -19,14 +18,11 @@ import torch
 from enginesmith.errors import EnginesmithError, StageError
 from enginesmith.machine import gpu_name, local_cpu_levels
 from enginesmith.processes import describe_exit
-from enginesmith.toolchains.embedded.collectives import Collectives
+from enginesmith.toolchains.embedded.collectives import Collectives, Wiring
 from enginesmith.toolchains.embedded.config import EngineConfig, read_config
 from enginesmith.toolchains.embedded.messages import DropAdapter, Failed, LoadAdapter, Ready, Step
 from enginesmith.toolchains.embedded.shard import Shard, compiled_blocks, eager_blocks
 from enginesmith.toolchains.embedded.weights import RankWeights
-
-# A dead rank makes its peers fail too. They wait this long so that the cause is reported first.
-_PEER_ERROR_DELAY_SECONDS = 1
 
 
 def _choose_device(config: EngineConfig, rank: int) -> tuple[torch.device, list[str]]:
@@ -64,14 +60,14 @@ def _reply(owner: BufferedRWPair, message: object) -> None:
     owner.flush()
 
 
-def _serve(owner: BufferedRWPair, folder: Path, compiled: bool, scratch: Path, rank: int) -> None:
+def _serve(owner: BufferedRWPair, folder: Path, compiled: bool, wiring: Wiring, rank: int) -> None:
     config = read_config(folder)
     device, targets = _choose_device(config, rank)
     if compiled:
         _check_loadable(config, folder, targets)
     blocks = compiled_blocks(folder, device) if compiled else eager_blocks(config.shape)
     weights = RankWeights(folder, config.shape, rank, device)
-    shard = Shard(config.shape, weights, blocks, Collectives(config.shape, rank, scratch), device)
+    shard = Shard(config.shape, weights, blocks, Collectives(wiring, rank), device)
     print(f"Rank {rank} is ready on {device}, as process {os.getpid()}.")
     _reply(owner, Ready({"torch": str(torch.__version__), "device": targets[-1]}))
     while owner.peek(1):
@@ -86,32 +82,32 @@ def _serve(owner: BufferedRWPair, folder: Path, compiled: bool, scratch: Path, r
         _reply(owner, scores)
 
 
-def _run_rank(folder: Path, compiled: bool, scratch: Path, rank: int, descriptor: int) -> NoReturn:
+def _run_rank(folder: Path, compiled: bool, wiring: Wiring, rank: int, descriptor: int) -> NoReturn:
     status = 1
     owner = socket.socket(fileno=descriptor).makefile("rwb")
     try:
         with torch.inference_mode():
-            _serve(owner, folder, compiled, scratch, rank)
+            _serve(owner, folder, compiled, wiring, rank)
         status = 0
     except EnginesmithError as error:
         print(f"Rank {rank}: {error}")
         _reply(owner, Failed(str(error)))
     except Exception as error:
         traceback.print_exc()
-        time.sleep(_PEER_ERROR_DELAY_SECONDS)
         first_line = str(error).partition("\n")[0]
         _reply(owner, Failed(f"Rank {rank} failed with {type(error).__name__}: {first_line}"))
     finally:
         os._exit(status)
 
 
-def main(folder: str, mode: str, scratch: str, *sockets: str) -> NoReturn:
+def main(folder: str, mode: str, *sockets: str) -> NoReturn:
     descriptors, ranks = [int(text) for text in sockets], {}
+    wiring = Wiring(read_config(Path(folder)).shape)
     for rank, descriptor in enumerate(descriptors):
         if (pid := os.fork()) == 0:
             for other in descriptors[rank + 1 :]:
                 os.close(other)
-            _run_rank(Path(folder), mode == "compiled", Path(scratch), rank, descriptor)
+            _run_rank(Path(folder), mode == "compiled", wiring, rank, descriptor)
         os.close(descriptor)
         ranks[pid] = rank
     pid, status = os.wait()
