@@ -3,11 +3,16 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from enginesmith.redaction import redact
+
 
 class EnginesmithError(Exception):
     """Base of every expected failure; the CLI prints it without a traceback."""
 
     exit_code = 1
+
+    def __str__(self) -> str:
+        return redact(super().__str__())
 
 
 class InputError(EnginesmithError):

@@ -26,6 +26,15 @@ class Settings(BaseSettings):
     trtllm_pythons: dict[str, Path] = {}
     """The interpreter for each TensorRT-LLM version, as JSON: {"1.2.1": "/opt/v1/bin/python"}."""
 
+    recipes: Path = Path("configs")
+    """The folder in which a deployment looks up recipes by name."""
+
+    pools: dict[str, str] = {}
+    """Work pools that build for a GPU or its family, as JSON: {"A100-40GB": "small"}."""
+
+    queue_timeout_seconds: float = Field(default=12 * 3600, gt=0)
+    """How long a step may wait for a worker."""
+
     @field_validator("home", "tools")
     @classmethod
     def _absolute(cls, path: Path | None) -> Path | None:

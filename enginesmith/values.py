@@ -23,7 +23,10 @@ class Section(Value):
     """A part of a recipe. People write these, so an unknown key is a mistake."""
 
     model_config = ConfigDict(
-        extra="forbid", use_attribute_docstrings=True, serialize_by_alias=True, allow_inf_nan=False
+        extra="forbid",
+        serialize_by_alias=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
     )
 
     @model_validator(mode="before")

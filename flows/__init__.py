@@ -1,1 +1,1 @@
-"""Prefect flows. Each reads as its list of stages."""
+"""Prefect flows."""

@@ -1,1 +1,1 @@
-"""Prefect tasks: retries, timeouts, logs and artifacts around the library's stages."""
+"""Prefect tasks: retries, timeouts, logs and artifacts around the library."""

@@ -2,23 +2,20 @@
 
 import importlib.util
 import logging
+import signal
 import sys
+from typing import Annotated, NoReturn
 
 import typer
 
-from enginesmith.cli.output import stderr
-from enginesmith.errors import EnginesmithError
+from enginesmith.cli import output
+from enginesmith.errors import EnginesmithError, InputError
 from enginesmith.redaction import redact
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-
-@app.callback()
-def enginesmith() -> None:
-    """Build, validate and publish TensorRT-LLM engines from a recipe."""
-
-
 for _name in (
+    "recipes",
     "build",
     "convert",
     "validate",
@@ -33,11 +30,60 @@ for _name in (
         app.add_typer(importlib.import_module(f"enginesmith.cli.{_name}").app)
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from enginesmith.machine import installed_version
+
+        output.stdout.print(f"enginesmith {installed_version('enginesmith')}")
+        raise typer.Exit
+
+
+@app.callback()
+def enginesmith(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Build, validate and publish TensorRT-LLM engines from a recipe."""
+
+
+class _Redacting(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return redact(super().format(record))
+
+
 def main() -> None:
-    logging.getLogger("enginesmith").addHandler(logging.StreamHandler())
+    progress = logging.StreamHandler()
+    progress.setFormatter(_Redacting())
+    logging.getLogger("enginesmith").addHandler(progress)
     logging.getLogger("enginesmith").setLevel(logging.INFO)
+    # Unwind, so that leases are released and half-written folders removed.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app(prog_name="enginesmith")
     except EnginesmithError as error:
-        stderr.print(f"error: {redact(str(error))}")
-        sys.exit(error.exit_code)
+        _fail(error)
+    except ModuleNotFoundError as error:
+        if (error.name or "enginesmith").startswith("enginesmith"):
+            raise
+        _fail(
+            InputError(
+                f"This command needs {error.name}, which the plain install leaves out. Install "
+                "enginesmith with its `pipeline` extra."
+            )
+        )
+    except OSError as error:
+        from enginesmith.store.disk import disk_errors
+
+        try:
+            with disk_errors("enginesmith"):
+                raise error
+        except EnginesmithError as explained:
+            _fail(explained)
+
+
+def _fail(error: EnginesmithError) -> NoReturn:
+    if "--json" in sys.argv and not output.printed_json:
+        output.print_json({"error": str(error)})
+    output.stderr.print(f"error: {error}")
+    sys.exit(error.exit_code)

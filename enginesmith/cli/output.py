@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -14,11 +15,16 @@ stderr = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, std
 JsonOption = Annotated[
     bool, typer.Option("--json", help="Print one JSON document on standard output.")
 ]
+RecipeArgument = Annotated[Path, typer.Argument(help="A recipe file.")]
 StoreOption = Annotated[
     str | None,
     typer.Option("--store", help="A folder or s3://bucket/prefix. Default: ENGINESMITH_STORE."),
 ]
 
+printed_json = False
+
 
 def print_json(document: Any) -> None:
+    global printed_json
+    printed_json = True
     sys.stdout.write(json.dumps(document, indent=2, default=str) + "\n")

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import field_validator, model_validator
+from pydantic import model_validator
 
 from enginesmith.machine import ToolchainName
 from enginesmith.values import Count, Section
@@ -15,10 +15,10 @@ class ToolchainSettings(Section):
     gpu: str | None = None
     """Such as A100-80GB. Left out, torch builds for this machine's CPU."""
 
-    @field_validator("version", mode="before")
+    @model_validator(mode="before")
     @classmethod
-    def _version_as_text(cls, value: Any) -> Any:
-        return str(value) if isinstance(value, int | float) else value
+    def _name_alone(cls, data: Any) -> Any:
+        return {"name": data} if isinstance(data, str) else data
 
 
 class Quantization(Section):
@@ -27,8 +27,8 @@ class Quantization(Section):
     method: Literal["int8_weight_only", "int4_weight_only", "int4_awq", "fp8"]
     kv_cache: Literal["int8", "fp8"] | None = None
     group_size: Count = 128
-    calibration: str | None = None
-    """A text or JSON Lines file of sample prompts, for methods that calibrate."""
+    calibration: str | tuple[str, ...] | None = None
+    """Sample prompts, or a text or JSON Lines file of them, for methods that calibrate."""
 
     @model_validator(mode="before")
     @classmethod

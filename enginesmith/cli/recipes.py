@@ -1,0 +1,86 @@
+"""`init` and `plan`."""
+
+import os
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from enginesmith.cli.output import (
+    JsonOption,
+    RecipeArgument,
+    StoreOption,
+    print_json,
+    stderr,
+    stdout,
+)
+from enginesmith.errors import InputError
+
+app = typer.Typer()
+
+
+@app.command()
+def init(
+    model: Annotated[str, typer.Argument(help="A Hub id, a folder or an s3:// prefix.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="The file to write. It must not exist.")
+    ] = Path("recipe.yaml"),
+    name: Annotated[str | None, typer.Option(help="The release's name.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write a commented starter recipe, and show it."""
+    from enginesmith.files import write_atomically
+    from enginesmith.recipe.starter import name_for, starter_recipe
+    from enginesmith.sources.locations import Reference
+    from enginesmith.values import check_name
+
+    if output.exists() and output.stat().st_size:
+        raise InputError(f"{output} already exists. Name a new file with --output.")
+    reference = Reference("model", model).located(Path.cwd())
+    name = check_name(name or name_for(reference.location), "--name")
+    if reference.scheme == "folder" and not Path(model).is_absolute():
+        model = f"./{os.path.relpath(reference.location, output.resolve().parent)}"
+    text = starter_recipe(model, name)
+    write_atomically(output, text.encode())
+    if as_json:
+        print_json({"recipe": str(output), "name": name})
+    else:
+        stdout.print(text, end="")
+        stderr.print(f"Wrote {output}. Next: enginesmith plan {shlex.quote(str(output))}")
+
+
+@app.command()
+def plan(recipe: RecipeArgument, store: StoreOption = None, as_json: JsonOption = False) -> None:
+    """Check a recipe without a GPU or a weight download, and say what would run and why."""
+    from enginesmith.pipeline.forecast import forecast
+    from enginesmith.pipeline.job import Options
+    from enginesmith.pipeline.start import start_job
+    from enginesmith.recipe import load_recipe
+    from enginesmith.store import open_store
+
+    document = forecast(
+        start_job(load_recipe(recipe), open_store(store), Options(), download=False)
+    )
+    if as_json:
+        print_json(document)
+    else:
+        stdout.print("\n".join(_describe(document)))
+
+
+def _describe(plan: dict[str, Any]) -> Iterator[str]:
+    from enginesmith.machine import Target
+    from enginesmith.store.disk import show_size
+
+    yield f"{plan['name']}: {Target(**plan['target'])}"
+    for stage, state in plan["stages"].items():
+        notes = ["; ".join(plan["reasons"].get(stage, []))]
+        if state == "run" and (needs := plan["estimates"].get(stage)):
+            disk, memory = show_size(needs["disk_bytes"]), show_size(needs["memory_bytes"])
+            notes.append(f"(about {disk} of disk, {memory} of memory)")
+        yield f"  {stage:<10}{state:<9}{' '.join(notes)}".rstrip()
+    yield "keys: " + ", ".join(f"{name} {key[:12]}" for name, key in plan["keys"].items())
+    yield "limits: " + ", ".join(f"{name} {value}" for name, value in plan["limits"].items())
+    yield f"command: {shlex.join(plan['build_command'])}"
+    yield from (f"warning: {warning}" for warning in plan["warnings"])

@@ -1,0 +1,101 @@
+"""The recipes that a deployment can be asked for."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from enginesmith.errors import InputError, did_you_mean
+from enginesmith.hashing import key_of
+from enginesmith.recipe import Recipe, load_recipe, parse_recipe
+from enginesmith.recipe.loading import read_recipe_file
+from enginesmith.recipe.parsing import parse_yaml
+from enginesmith.settings import load_settings
+from enginesmith.sources.locations import STORE_PREFIX, Reference
+from enginesmith.sources.uploaded import upload
+from enginesmith.store import Made, Store
+
+
+def _folder(recipes: str | None) -> Path:
+    return Path(recipes or load_settings().recipes).expanduser().absolute()
+
+
+def recipe_files(recipes: str | None) -> list[Path]:
+    """Hidden entries are left out, as are the dated copies in a Kubernetes ConfigMap."""
+    folder = _folder(recipes)
+    if not folder.is_dir():
+        raise InputError(
+            f"The recipe folder {folder} does not exist on this worker. Set ENGINESMITH_RECIPES."
+        )
+    found = (path for path in folder.iterdir() if path.suffix in (".yaml", ".yml"))
+    return sorted(path for path in found if not path.name.startswith("."))
+
+
+def find_recipe(
+    given: str | dict[str, Any],
+    recipes: str | None,
+    store: Store,
+    adapters: Mapping[str, Any],
+    toolchain_version: str | None,
+) -> Recipe:
+    folder = _folder(recipes)
+    if isinstance(given, dict):
+        recipe = parse_recipe(given, folder)
+    elif given.startswith(STORE_PREFIX):
+        recipe = parse_recipe(_uploaded(given, store), folder)
+    elif "\n" in given or given.startswith("{"):
+        recipe = parse_recipe(parse_yaml(given, "The recipe"), folder)
+    else:
+        path = _recipe_path(given, recipes)
+        recipe, folder = load_recipe(path), path.parent
+    if not adapters and not toolchain_version:
+        return recipe
+    data = recipe.model_dump(mode="json", exclude_unset=True)
+    data["adapters"] = data.get("adapters", {}) | dict(adapters)
+    if toolchain_version:
+        data["toolchain"] = data.get("toolchain", {}) | {"version": toolchain_version}
+    return parse_recipe(data, folder, "The recipe with this run's parameters")
+
+
+def _recipe_path(given: str, recipes: str | None) -> Path:
+    folder = _folder(recipes)
+    for path in (Path(given), *(folder / f"{given}{end}" for end in ("", ".yaml", ".yml"))):
+        if os.path.isfile(path):  # noqa: PTH113 - never raises
+            return path.absolute()
+    by_name: dict[str, list[Path]] = {}
+    for path in recipe_files(recipes) if folder.is_dir() else []:
+        with contextlib.suppress(InputError, KeyError, TypeError):
+            by_name.setdefault(str(read_recipe_file(path)["name"]), []).append(path)
+    match by_name.get(given, []):
+        case [only]:
+            return only
+        case []:
+            raise InputError(
+                f"'{given}' is neither a file on this worker nor a recipe in {folder}."
+                f"{did_you_mean(given, by_name)} To send a local one: enginesmith build --remote."
+            )
+        case several:
+            files = ", ".join(path.name for path in several)
+            raise InputError(f"Several recipes are named '{given}'. Give one of {files}.")
+
+
+def upload_recipe(recipe: Recipe, store: Store) -> str:
+    """Store it with the folders that it names, and return what to pass as `recipe`."""
+
+    def into_store(reference: Reference) -> Reference:
+        return upload(reference, store) if reference.scheme == "folder" else reference
+
+    data = recipe.with_sources(into_store).model_dump(mode="json", exclude_unset=True)
+    key = key_of(data)
+    store.put("upload", key, None, Made(meta=data), replace=True)
+    return STORE_PREFIX + key
+
+
+def _uploaded(name: str, store: Store) -> dict[str, Any]:
+    if record := store.lookup("upload", name.removeprefix(STORE_PREFIX)):
+        return record.meta
+    raise InputError(
+        f"This worker does not find the recipe in {store.location}. Submit it again with a "
+        "--store that the workers can reach."
+    )

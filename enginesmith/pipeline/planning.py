@@ -1,0 +1,211 @@
+"""Every check that needs no GPU and no weight download. The slow ones come last."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from enginesmith.checkpoint import check_tensors
+from enginesmith.errors import InputError
+from enginesmith.gate import settings as gate
+from enginesmith.lora import check_adapter_tensors
+from enginesmith.lora.spec import read_adapter
+from enginesmith.model.config import check_layout, read_model, resolve_dtype
+from enginesmith.model.spec import ModelSpec
+from enginesmith.model.tokens import VOCABULARY_FILES
+from enginesmith.model.weights import check_weight_files
+from enginesmith.pipeline.folders import source_folder
+from enginesmith.pipeline.plan import Part, Plan, name_sources
+from enginesmith.recipe import Recipe
+from enginesmith.serving.drafts import check_vocabularies
+from enginesmith.serving.settings import check_serving, code_digest
+from enginesmith.sources.files import SourceFiles
+from enginesmith.sources.locations import Reference
+from enginesmith.sources.selection import TOKENIZER_FILES, is_license
+from enginesmith.sources.source import Source
+from enginesmith.store import Store
+from enginesmith.toolchains import load_toolchain
+from enginesmith.toolchains.engine import Limits, LoraCapacity
+from enginesmith.toolchains.flags import read_flags
+from enginesmith.toolchains.interface import EngineRequest
+
+_LENGTH_FLAGS = {"max_seq_len", "max_input_len", "max_output_len", "max_num_tokens"}
+
+
+def make_plan(recipe: Recipe, store: Store, *, download: bool = False) -> Plan:
+    """With `download`, weights in S3 that were never hashed are fetched, for exact keys."""
+    planner = _Planner(recipe, store)
+    plan = planner.plan()
+    _check_local_weights(plan, store)
+    if not any(source.provisional for source in plan.sources.values()):
+        return plan
+    for files in planner.opened.values():
+        files.identify(read=download or files.source.reference.scheme == "folder")
+    return planner.plan()
+
+
+class _Planner:
+    def __init__(self, recipe: Recipe, store: Store) -> None:
+        self.recipe, self.store = recipe, store
+        self.toolchain = load_toolchain(recipe.toolchain)
+        self.opened: dict[Reference, SourceFiles] = {}
+        self.warnings: list[str] = []
+
+    def plan(self) -> Plan:
+        self.warnings = []
+        recipe, runtimes = self.recipe, self._runtimes()
+        model = self._part(recipe.reference, self._model_request)
+        draft = recipe.draft and self._part(
+            recipe.draft.reference, lambda spec: self._draft_request(spec, model.engine.limits)
+        )
+        has_tokenizer = any(name in model.tokenizer for name in VOCABULARY_FILES)
+        gate.check_settings(recipe.gate, model.request.model, model.engine.limits, has_tokenizer)
+        if recipe.benchmark:
+            from enginesmith.bench import check_benchmark
+
+            check_benchmark(recipe.benchmark, model.engine.limits, model.request.lora is not None)
+        serving = self._serving(model, has_tokenizer) if "triton" in runtimes else None
+        adapters = self._adapters(merged=False)
+        sources = name_sources([model, draft] if draft else [model], adapters)
+        self.warnings += [
+            f"The weights in {source.reference} have not been hashed yet, so keys are provisional."
+            for source in sources.values()
+            if source.provisional
+        ]
+        return Plan(
+            recipe=recipe,
+            model=model,
+            draft=draft,
+            adapters=adapters,
+            licenses=self._licenses(sources),
+            runtimes=runtimes,
+            suite=gate.identity(recipe.gate),
+            serving=serving,
+            warnings=tuple(dict.fromkeys(self.warnings)),
+        )
+
+    def _open(self, reference: Reference) -> SourceFiles:
+        if reference not in self.opened:
+            self.opened[reference] = SourceFiles.open(reference, self.store)
+            self.opened[reference].identify(read=False)
+        return self.opened[reference]
+
+    def _runtimes(self) -> tuple[str, ...]:
+        # Only Triton speculates, so only it can show that a draft does no harm.
+        names = (*self.recipe.gate.runtimes, *(["triton"] if self.recipe.draft else []))
+        runtimes = [self.toolchain.runtime(name) for name in names]
+        if not any(runtime.executes_engine and not runtime.advisory for runtime in runtimes):
+            raise InputError(
+                f"validate.runtimes: none of {', '.join(names)} executes the built engine, so it "
+                "could not be published. Add cpp."
+            )
+        return tuple(dict.fromkeys(names))
+
+    def _adapters(self, *, merged: bool) -> dict[str, Source]:
+        adapters = sorted(self.recipe.adapters.items())
+        return {name: self._open(a.reference).source for name, a in adapters if a.merge == merged}
+
+    def _part(self, reference: Reference, describe: Callable[[ModelSpec], dict[str, Any]]) -> Part:
+        files = self._open(reference)
+        with files.reading(files.small_files()) as folder:
+            spec = read_model(folder)
+        dtype, warnings = resolve_dtype(spec, self.recipe.dtype)
+        request = EngineRequest(model=spec, dtype=dtype, **describe(spec))
+        check_layout(spec, request.tp_size, request.pp_size)
+        merged = [] if request.is_draft else self._adapters(merged=True).values()
+        part = Part(
+            source=files.source,
+            tokenizer=files.digests(TOKENIZER_FILES),
+            merged=tuple(sorted(merged, key=lambda source: source.key)),
+            request=request,
+            engine=self.toolchain.plan(request),
+            target=self.toolchain.target,
+        )
+        if part.merged and part.converted_by_toolchain:
+            raise InputError(
+                "`merge: true` needs enginesmith's converter, and this model goes through "
+                "TensorRT-LLM's. Remove `merge`, or merge the adapter with PEFT first."
+            )
+        prefix = "draft: " if request.is_draft else ""
+        self.warnings += [prefix + warning for warning in (*warnings, *part.engine.warnings)]
+        return part
+
+    def _model_request(self, spec: ModelSpec) -> dict[str, Any]:
+        recipe = self.recipe
+        needs = []
+        for name, adapter in recipe.adapters.items():
+            files = self._open(adapter.reference)
+            with files.reading(files.small_files()) as folder:
+                read = read_adapter(folder, spec)
+            self.warnings += [f"{name}: {warning}" for warning in read.warnings]
+            needs += [] if adapter.merge else [read.capacity]
+        modules = tuple(sorted({module for need in needs for module in need.modules}))
+        rank = max((need.max_rank for need in needs), default=0)
+        return {
+            "tp_size": recipe.tp_size,
+            "pp_size": recipe.pp_size,
+            "flags": recipe.build,
+            "lora": LoraCapacity(modules=modules, max_rank=rank) if needs else None,
+            "quantization": recipe.quantization,
+            "draft_tokens": recipe.draft.tokens if recipe.draft else 0,
+        }
+
+    def _draft_request(self, spec: ModelSpec, limits: Limits) -> dict[str, Any]:
+        """Unless told otherwise, a draft takes every request that its target does."""
+        draft = self.recipe.draft
+        assert draft is not None
+        check_vocabularies(
+            self._open(self.recipe.reference).small_files(),
+            self._open(draft.reference).small_files(),
+        )
+        flags = read_flags(draft.build)
+        inherited = {"max_batch_size": limits.max_batch_size}
+        if not _LENGTH_FLAGS & flags.keys():
+            longest = min(limits.max_seq_len, spec.max_positions)
+            inherited |= {"max_seq_len": longest, "max_input_len": longest - 1}
+            inherited["max_num_tokens"] = max(limits.max_num_tokens, longest)
+        return {"tp_size": draft.tp_size, "flags": inherited | flags, "is_draft": True}
+
+    def _serving(self, model: Part, has_tokenizer: bool) -> dict[str, Any]:
+        recipe = self.recipe
+        self.warnings += check_serving(
+            recipe.serving,
+            model.request,
+            model.engine,
+            model.target,
+            has_draft=recipe.draft is not None,
+            has_tokenizer=has_tokenizer,
+        )
+        settings = recipe.serving.model_dump(mode="json")
+        return {**settings, "draft_tokens": model.request.draft_tokens, "code": code_digest()}
+
+    def _licenses(self, sources: dict[str, Source]) -> dict[str, str]:
+        return {
+            f"{folder}/{name}": digest
+            for folder, source in sources.items()
+            for name, digest in SourceFiles(source, self.store)
+            .digests(filter(is_license, source.paths))
+            .items()
+        }
+
+
+def _check_local_weights(plan: Plan, store: Store) -> None:
+    """Headers only, and not of what has been converted before. A download is checked on arrival."""
+    spec = plan.model.request.model
+    checks: list[tuple[Source, Callable[[Path], object]]] = []
+    adapters = [
+        s for n, s in plan.adapters.items() if not store.lookup("adapter", plan.adapter_key(n))
+    ]
+    for part in plan.parts:
+        if not (
+            store.lookup("engine", part.engine_key)
+            or store.lookup("checkpoint", part.checkpoint_key)
+        ):
+            checks.append(
+                (part.source, check_tensors if part.request.model.family else check_weight_files)
+            )
+            adapters += part.merged
+    checks += [(source, lambda folder: check_adapter_tensors(folder, spec)) for source in adapters]
+    for source, check in checks:
+        if source.reference.scheme == "folder":
+            with source_folder(source, store) as folder:
+                check(folder)

@@ -1,0 +1,103 @@
+"""The keys of a recipe. Each section's settings are declared beside the code that uses them."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from enginesmith.bench.settings import BenchSettings
+from enginesmith.gate.settings import GateSettings
+from enginesmith.serving.settings import ServingSettings
+from enginesmith.sources.locations import Kind, Reference
+from enginesmith.toolchains.settings import Quantization, ToolchainSettings
+from enginesmith.values import Count, Dtype, Name, Section
+
+MAX_RANKS = 1024
+
+
+def _mapping_or_text(flags: Any) -> Any:
+    if not isinstance(flags, dict | str):
+        raise ValueError("expected a mapping of flags, or one string of them")
+    return flags
+
+
+BuildFlags = Annotated[dict[str, Any] | str, BeforeValidator(_mapping_or_text)]
+Location = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
+Ranks = Annotated[Count, Field(le=MAX_RANKS)]
+
+
+class Pinnable(Section):
+    revision: str | None = None
+    """A branch, tag or commit on the Hub."""
+    subfolder: str | None = None
+
+    _kind: ClassVar[Kind] = "model"
+    _location_key: ClassVar[str] = "model"
+
+    @property
+    def reference(self) -> Reference:
+        location = getattr(self, self._location_key)
+        return Reference(self._kind, location, self.revision, self.subfolder)
+
+    def moved(self, move: Callable[[Reference], Reference]) -> Self:
+        new = move(self.reference)
+        pins = {"revision": new.revision, "subfolder": new.subfolder}
+        return self.model_copy(update={self._location_key: new.location, **pins})
+
+
+class Adapter(Pinnable):
+    source: Location
+    merge: bool = False
+    """Fold it into the checkpoint, so that every request gets it."""
+
+    _kind = "adapter"
+    _location_key = "source"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _source_alone(cls, data: Any) -> Any:
+        return {"source": data} if isinstance(data, str) else data
+
+
+class Draft(Pinnable):
+    model: Location
+    tokens: Count = 4
+    """How many it proposes at a time."""
+    tp_size: Ranks = 1
+    build: BuildFlags = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _model_alone(cls, data: Any) -> Any:
+        return {"model": data} if isinstance(data, str) else data
+
+
+class Recipe(Pinnable):
+    name: Name
+    model: Location
+    dtype: Literal["auto", Dtype] = "auto"
+    tp_size: Ranks = 1
+    pp_size: Ranks = 1
+    toolchain: ToolchainSettings = ToolchainSettings()
+    quantization: Quantization | None = None
+    build: BuildFlags = {}
+    adapters: dict[Name, Adapter] = {}
+    draft: Draft | None = None
+    gate: GateSettings = Field(default=GateSettings(), alias="validate")
+    serving: ServingSettings = ServingSettings()
+    benchmark: BenchSettings | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_sections(cls, data: Any) -> Any:
+        """A section whose lines are all commented out means its defaults."""
+        sections = ("toolchain", "build", "adapters", "validate", "serving")
+        if not isinstance(data, dict):
+            return data
+        return {key: v for key, v in data.items() if not (v is None and key in sections)}
+
+    def with_sources(self, move: Callable[[Reference], Reference]) -> "Recipe":
+        """A copy whose model, draft and adapters have each been through `move`."""
+        adapters = {name: adapter.moved(move) for name, adapter in self.adapters.items()}
+        draft = self.draft and self.draft.moved(move)
+        return self.moved(move).model_copy(update={"adapters": adapters, "draft": draft})

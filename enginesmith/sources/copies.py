@@ -1,0 +1,47 @@
+"""Sources for commands that take one directly, without a recipe."""
+
+import atexit
+import codecs
+import shutil
+import tempfile
+from pathlib import Path
+
+from enginesmith.sources.locations import Kind, Reference
+
+_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+
+
+def local_copy(
+    source: str,
+    kind: Kind,
+    *,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    weights: bool = True,
+) -> Path:
+    """A local folder that any library can read, valid until this process ends."""
+    reference = Reference(kind, source, revision, subfolder).located(Path.cwd())
+    if reference.scheme == "folder" and _is_clean(folder := Path(str(reference)), kind):
+        return folder
+
+    from enginesmith.sources.files import SourceFiles
+
+    files = SourceFiles.open(reference)
+    folder = Path(tempfile.mkdtemp(prefix=f"enginesmith-{kind}-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    files.link_into(folder, weights=weights)
+    return folder
+
+
+def _is_clean(folder: Path, kind: Kind) -> bool:
+    # transformers silently applies an adapter that it finds in a model's folder.
+    if kind == "model" and (folder / "adapter_config.json").exists():
+        return False
+    try:
+        for path in (*folder.glob("*.json"), *folder.glob("*.jinja")):
+            with path.open("rb") as file:
+                if file.read(3).startswith(_MARKS):
+                    return False
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,156 @@
+"""Sources on the Hugging Face Hub, pinned to a commit."""
+
+import contextlib
+import logging
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import huggingface_hub as hub
+from huggingface_hub import errors
+from huggingface_hub.hf_api import RepoFile
+from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential
+
+from enginesmith.errors import InputError, IntegrityError, TransientError
+from enginesmith.files import write_atomically
+from enginesmith.hashing import key_of
+from enginesmith.settings import load_settings
+from enginesmith.sources.digests import sha256_of
+from enginesmith.sources.origin import Entry, Listing, Origin
+from enginesmith.sources.selection import CONFIG
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_ATTEMPTS = 4
+_TIMEOUT_SECONDS = 30
+_TOKEN_HINT = "set HF_TOKEN (on a fleet, the Secret block hf-token)"
+
+
+class HubOrigin(Origin):
+    def listing(self) -> Listing:
+        revision = self.reference.revision or "main"
+        if hub.constants.is_offline_mode():
+            log.warning("Offline: using the last known state of %s", self.reference)
+            return self._remembered(revision) or self._cached_snapshot(revision)
+        if _COMMIT.fullmatch(revision) and (listing := self._remembered(revision)):
+            return listing
+        listing = self._ask(lambda: self._list(revision))
+        for known_as in (revision, listing.revision):
+            write_atomically(self._memo(known_as), listing.model_dump_json().encode())
+        return listing
+
+    def file(self, path: str, entry: Entry) -> Path:
+        repo, revision = self.reference.location, self.reference.revision
+        cached = hub.try_to_load_from_cache(repo, path, revision=revision)
+        if isinstance(cached, str) and _matches(Path(cached), entry):
+            return Path(cached)
+
+        def download(destination: Path) -> None:
+            # Not into the Hub's own cache, which nothing would keep within bounds.
+            staging = destination.parent / ".download"
+            file = self._ask(
+                lambda: hub.hf_hub_download(repo, path, revision=revision, local_dir=staging)
+            )
+            Path(file).rename(destination)
+            shutil.rmtree(staging)
+            if not _matches(destination, entry):
+                raise IntegrityError(f"{repo}/{path} arrived damaged. Run again.")
+
+        return self.download_once(path, entry, download)
+
+    def sha256(self, path: str, entry: Entry, *, read: bool) -> str:
+        # Only small files, kept in git itself, are listed without one.
+        return entry.sha256 or sha256_of(self.file(path, entry))
+
+    def _list(self, revision: str) -> Listing:
+        api, repo = hub.HfApi(), self.reference.location
+        info = api.model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS)
+        if listing := self._remembered(info.sha):
+            return listing
+        files = {}
+        for prefix in self.folders:
+            for item in api.list_repo_tree(repo, prefix.rstrip("/") or None, revision=info.sha):
+                if isinstance(item, RepoFile):
+                    sha256 = item.lfs.sha256 if item.lfs else None
+                    stamp = sha256 or item.blob_id
+                    files[item.path] = Entry(size=item.size, stamp=stamp, sha256=sha256)
+        license_ = getattr(info.card_data, "license", None)
+        return Listing(files=files, revision=info.sha, license=license_ and str(license_))
+
+    def _memo(self, revision: str | None) -> Path:
+        name = [hub.constants.ENDPOINT, str(self.reference), revision]
+        return load_settings().home / "hub" / key_of(name)
+
+    def _remembered(self, revision: str | None) -> Listing | None:
+        with contextlib.suppress(OSError, ValueError):
+            return Listing.model_validate_json(self._memo(revision).read_bytes())
+        return None
+
+    def _cached_snapshot(self, revision: str) -> Listing:
+        config = self.folders[-1] + CONFIG[self.reference.kind]
+        found = hub.try_to_load_from_cache(self.reference.location, config, revision=revision)
+        if not isinstance(found, str):
+            raise self._explain(errors.OfflineModeIsEnabled())
+        root = Path(found.removesuffix(config))
+        files = {}
+        for prefix in self.folders:
+            for file in filter(Path.is_file, (root / prefix).iterdir()):
+                files[prefix + file.name] = Entry(
+                    size=file.stat().st_size, stamp=file.resolve().name
+                )
+        return Listing(files=files, revision=root.name)
+
+    def _ask(self, request: Callable[[], T]) -> T:
+        def attempt() -> T:
+            try:
+                return request()
+            except (OSError, ValueError, errors.HTTPError) as error:  # type: ignore[attr-defined]
+                raise self._explain(error) from None
+
+        return Retrying(
+            retry=retry_if_exception_type(TransientError),
+            stop=stop_after_attempt(_ATTEMPTS),
+            wait=wait_exponential(0.5),
+            reraise=True,
+        )(attempt)
+
+    def _explain(self, error: BaseException) -> BaseException:
+        source, repo = self.reference, self.reference.location
+        if isinstance(error, errors.LocalEntryNotFoundError):
+            error = error.__cause__ or error
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if isinstance(error, errors.OfflineModeIsEnabled) or hub.constants.is_offline_mode():
+            return InputError(
+                f"'{source}' is not a folder and has not been downloaded, and the Hub is switched "
+                "to offline. Unset HF_HUB_OFFLINE, or give a folder that holds it."
+            )
+        if isinstance(error, errors.GatedRepoError):
+            return InputError(
+                f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, then "
+                f"{_TOKEN_HINT}."
+            )
+        if isinstance(error, errors.RevisionNotFoundError):
+            return InputError(f"{repo} has no revision '{source.revision}'. Check `revision`.")
+        if isinstance(error, errors.HFValidationError) or status in (400, 401, 403, 404):
+            at = f" at revision '{source.revision}'" if source.revision else ""
+            return InputError(
+                f"The {source.kind} '{source}' is not a folder, and was not found on the Hub{at}. "
+                f"Check the spelling. If it is private or gated, {_TOKEN_HINT}."
+            )
+        if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
+            return error  # such as a full disk
+        return TransientError(
+            f"Cannot reach the Hub at {hub.constants.ENDPOINT} for {repo}: {error}. Check the "
+            "network and HF_ENDPOINT, give a folder, or set HF_HUB_OFFLINE=1 to use what has "
+            "been downloaded."
+        )
+
+
+def _matches(file: Path, entry: Entry) -> bool:
+    return file.stat().st_size == entry.size and (
+        entry.sha256 is None or sha256_of(file) == entry.sha256
+    )
