@@ -26,7 +26,7 @@ class GateSettings(Section):
     """More prompts, from a text or JSON Lines file. Planning moves them into `prompts`."""
     suite: Literal["standard", "none"] = "standard"
     max_new_tokens: Count = 32
-    long_prompt_tokens: Count = 8192
+    long_prompt_tokens: Count = 4096
     """The long prompt has this length, or the longest that the runtime takes."""
     long_generation_tokens: Count = 128
     max_batch_size: Count = 8
@@ -94,6 +94,12 @@ def check_settings(
     settings: GateSettings, model: ModelSpec, limits: Limits, has_tokenizer: bool
 ) -> None:
     """Refuse what can be seen to be wrong without loading the tokenizer."""
+    check_prompts(settings, model.vocab_size, limits, has_tokenizer)
+
+
+def check_prompts(
+    settings: GateSettings, vocab_size: int, limits: Limits, has_tokenizer: bool
+) -> None:
     if settings.suite == "none" and not settings.prompts:
         raise InputError(
             "validate: `suite: none` with no prompts would check nothing. Add prompts, or use "
@@ -101,7 +107,7 @@ def check_settings(
         )
     for number, prompt in enumerate(settings.prompts, start=1):
         if not isinstance(prompt, str):
-            check_prompt_ids(number, prompt, model.vocab_size, longest_prompt(limits), "the engine")
+            check_prompt_ids(number, prompt, vocab_size, longest_prompt(limits), "the engine")
         elif not has_tokenizer:
             raise InputError(
                 f"validate: prompt {number} is text, but the model has no tokenizer. Give token "

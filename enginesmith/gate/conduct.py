@@ -1,0 +1,95 @@
+"""What can be seen to be wrong with an answer without the reference. Pure."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from enginesmith.gate.causes import explain_failure, finding
+from enginesmith.gate.report import Finding
+from enginesmith.gate.scores import Passage
+from enginesmith.model.tokens import Tokens
+from enginesmith.toolchains.runtime import Answer, Request
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokens: Tokens
+    size: int
+    draft: Tokens | None = None
+
+
+def passage_of(request: Request, answer: Answer, vocabulary: Vocabulary) -> Passage | None:
+    """What there is to score. Stopping early counts as choosing an end id."""
+    output = answer.output_ids[: request.max_new_tokens]
+    if answer.finish_reason == "error" or not all(0 <= id_ < vocabulary.size for id_ in output):
+        return None
+    end_ids = request.end_ids if len(output) < request.max_new_tokens else ()
+    return Passage(request.adapter, request.prompt_ids, output, end_ids) or None
+
+
+def misconduct(
+    request: Request, answer: Answer, vocabulary: Vocabulary, takes_text: bool
+) -> Finding | None:
+    output, asked = answer.output_ids, request.max_new_tokens
+    if answer.finish_reason == "error":
+        return explain_failure(answer.error or "nothing")
+    if (takes_text or answer.prompt_ids) and answer.prompt_ids != request.prompt_ids:
+        return _changed_prompt(request, answer.prompt_ids, vocabulary)
+    if len(output) > asked:
+        evidence = f"{request.id} got {len(output)} tokens for {asked}."
+        if output[: len(request.prompt_ids)] == request.prompt_ids:
+            return finding("prompt_echoed", "The answer starts with the prompt.", evidence)
+        return finding("unexplained", "The answer is longer than was asked.", evidence)
+    if foreign := [id_ for id_ in output if not 0 <= id_ < vocabulary.size]:
+        evidence = f"{request.id} holds id {foreign[0]}; there are {vocabulary.size}."
+        return finding("unexplained", "The answer holds an id outside the vocabulary.", evidence)
+    if passed := [id_ for id_ in output if id_ in request.end_ids]:
+        evidence = f"It is token {output.index(passed[0]) + 1} of {request.id}."
+        return finding("wrong_eos", f"The runtime does not stop at EOS id {passed[0]}.", evidence)
+    if len(output) < asked and not request.end_ids:
+        evidence = f"{request.id} has no end id, yet got {len(output)} of {asked} tokens."
+        return finding("early_stop", "The runtime stops early.", evidence)
+    return _changed_text(request, answer, vocabulary.tokens)
+
+
+def _changed_prompt(request: Request, used: tuple[int, ...], vocabulary: Vocabulary) -> Finding:
+    expected, bos_id = request.prompt_ids, vocabulary.tokens.bos_id
+    pairs = zip(expected, used, strict=False)
+    same = next((at for at, (a, b) in enumerate(pairs) if a != b), min(len(used), len(expected)))
+    start = max(0, same - 1)
+    evidence = (
+        f"From token {start + 1}, {request.id} should be {_ids(expected[start:])} "
+        f"but was {_ids(used[start:])}."
+    )
+    if expected == (bos_id, *used):
+        return finding("bos_missing", "The prompt's BOS token is missing.", evidence)
+    if used == (bos_id, *expected):
+        extra = "doubled" if expected[0] == bos_id else "added, though this model takes none"
+        return finding("bos_doubled", f"The prompt's BOS token is {extra}.", evidence)
+    if used and used in (expected[: len(used)], expected[-len(used) :]):
+        summary = f"The prompt was cut from {len(expected)} tokens to {len(used)}."
+        return finding("prompt_truncated", summary, evidence)
+    whose = "another tokenizer"
+    draft = vocabulary.draft and vocabulary.draft.tokenizer
+    if draft is not None and request.text:
+        readings = (draft.encode(request.text, add_special_tokens=add) for add in (True, False))
+        whose = "the draft model's tokenizer" if list(used) in readings else whose
+    return finding("other_tokenizer", f"The prompt was read with {whose}.", evidence)
+
+
+def _changed_text(request: Request, answer: Answer, tokens: Tokens) -> Finding | None:
+    if answer.text is None or tokens.tokenizer is None:
+        return None
+    expected = tokens.tokenizer.decode(
+        answer.output_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+    )
+    if answer.text.strip() == expected.strip():
+        return None
+    evidence = f"The ids of {request.id} read {expected!r:.80}, but it sent {answer.text!r:.80}."
+    prompt = tokens.tokenizer.decode(request.prompt_ids, skip_special_tokens=True).strip()
+    if prompt and answer.text.strip().startswith(prompt):
+        return finding("prompt_echoed", "The answer's text starts with the prompt.", evidence)
+    return finding("other_tokenizer", "The answer was written with another tokenizer.", evidence)
+
+
+def _ids(ids: Sequence[int]) -> str:
+    return f"[{', '.join(map(str, ids[:5]))}{', ...' if len(ids) > 5 else ''}]"

@@ -1,0 +1,60 @@
+"""The runtime-by-check grid that every form of the report shows."""
+
+import unicodedata
+from dataclasses import dataclass
+
+from enginesmith.gate.report import Check, Report, RuntimeReport
+
+STATUS_WORDS = {
+    "passed": "passed",
+    "wrong": "WRONG",
+    "could_not_run": "COULD NOT RUN",
+    "not_shown": "NOT SHOWN",
+    "skipped": "skipped",
+}
+_DIRECTION_MARKS = set("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    checks: list[Check | None]
+    """One for each runtime."""
+    covered: str
+
+
+def grid(report: Report) -> list[Row]:
+    by_runtime = {name: runtime.checks for name, runtime in report.runtimes.items()}
+    rows = []
+    for name in dict.fromkeys(name for checks in by_runtime.values() for name in checks):
+        details = {
+            runtime: each[name].detail for runtime, each in by_runtime.items() if name in each
+        }
+        if len(set(details.values())) == 1:
+            covered = next(iter(details.values()))
+        else:
+            covered = "\n".join(f"{runtime}: {detail}." for runtime, detail in details.items())
+        rows.append(Row(name, [checks.get(name) for checks in by_runtime.values()], covered))
+    return rows
+
+
+def heading(name: str, runtime: RuntimeReport) -> str:
+    return f"{name} (advisory)" if runtime.advisory else name
+
+
+def cell(check: Check | None) -> str:
+    if check is None:
+        return "-"
+    regret = "" if check.max_regret is None else f" ({check.max_regret:.3g})"
+    return STATUS_WORDS[check.status] + regret
+
+
+def printable(text: str) -> str:
+    """Spell out what could steer a terminal or reorder a line."""
+    return "".join(
+        ascii(char)[1:-1]
+        if char in _DIRECTION_MARKS
+        or (unicodedata.category(char) in ("Cc", "Cs") and char not in "\n\t")
+        else char
+        for char in text
+    )

@@ -1,0 +1,106 @@
+"""The suite's own prompts, as text or, for a model without a tokenizer, as seeded ids."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count, islice
+
+from jinja2 import TemplateError
+
+from enginesmith.model.tokens import Tokens
+
+# Open-ended on purpose: a small fault only shows where two tokens are nearly tied.
+PLAIN = ("Once upon a time, in a town by the sea,", "Three things to know about volcanoes:")
+CHAT = (
+    "Why is the sky blue?",
+    "Give me some advice for a first trip abroad.",
+    "Write a short poem about winter.",
+)
+NON_ASCII = ("Grüße aus Köln! Ça va? 東京, Привет 🙂 Today we", "¿Qué significa «mañana»?")
+STORY = "Chapter 1. The lighthouse keeper had not seen a ship in"
+SEEDED_LENGTHS = (3, 5, 8, 11, 14, 17, 24)
+
+_WHO = ("baker", "pilot", "heron", "tailor", "doctor", "fox", "painter", "miner")
+_WHERE = ("Oslo", "Lima", "Cairo", "Perth", "Kyoto", "Quebec", "Porto", "Delhi")
+_WHAT = ("lanterns", "maps", "apples", "clocks", "letters", "boats", "coins", "drums")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: tuple[int, ...]
+    text: str | None = None
+    """Set only if the tokenizer turns it into exactly `ids`."""
+
+
+class PromptWriter:
+    """Writes prompts for one model, none longer than `longest`."""
+
+    def __init__(self, tokens: Tokens, vocab_size: int, longest: int) -> None:
+        self._tokens = tokens
+        self._tokenizer = tokens.tokenizer
+        self._vocab_size = vocab_size
+        self._longest = longest
+
+    def whole(self, text: str) -> Prompt:
+        """As a client's text is read: with BOS if the tokenizer adds one, but never two."""
+        if self._tokens.adds_bos:
+            text = text.removeprefix(self._tokenizer.bos_token or "") or text
+        return Prompt(tuple(self._tokenizer.encode(text, verbose=False)), text)
+
+    def plain(self, text: str, length: int | None = None) -> Prompt:
+        prompt, length = self.whole(text), length or self._longest
+        if len(prompt.ids) <= length:
+            return prompt
+        ids = prompt.ids[:length]
+        shortened = self.whole(self._tokenizer.decode(ids))
+        return shortened if shortened.ids == ids and shortened.text else Prompt(ids)
+
+    def chat(self, text: str) -> Prompt | None:
+        """None if the model has no chat template that takes a lone question."""
+        if not self._tokenizer.chat_template:
+            return None
+        try:
+            rendered = self._tokenizer.apply_chat_template(
+                [{"role": "user", "content": text}], tokenize=False, add_generation_prompt=True
+            )
+        except (TemplateError, ValueError, TypeError):
+            return None
+        return self.plain(rendered) if rendered else None
+
+    def seeded(self, length: int) -> Prompt:
+        special = {*self._tokens.end_ids, self._tokens.pad_id, self._tokens.bos_id}
+        ordinary = [id_ for id_ in range(self._vocab_size) if id_ not in special]
+        ids = random.Random(length).choices(ordinary, k=length)
+        return Prompt((*self._start(), *ids)[:length])
+
+    def short_seeded(self) -> list[Prompt]:
+        lengths = dict.fromkeys(min(length, self._longest) for length in SEEDED_LENGTHS)
+        return [self.seeded(length) for length in lengths]
+
+    def long(self, length: int) -> Prompt:
+        if self._tokenizer is None:
+            return self.seeded(length)
+        # No sentence is shorter than 8 tokens.
+        return self.plain(" ".join(islice(_records(), length // 8 + 1)), length)
+
+    def leading_to(self, end_id: int) -> Prompt:
+        """A pattern that a trained model goes on with `end_id`, even one that it rarely uses."""
+        if self._tokenizer is None:
+            words = self.seeded(4).ids[-3:]
+        else:
+            words = tuple(self._tokenizer.encode("Yes, done.", add_special_tokens=False))
+        start = self._start()
+        pattern = (*words, end_id) * 4 + words[:-1]
+        return Prompt(start + pattern[max(0, len(start) + len(pattern) - self._longest) :])
+
+    def _start(self) -> tuple[int, ...]:
+        bos_id = self._tokens.bos_id
+        starts = self._tokens.adds_bos or self._tokenizer is None
+        return (bos_id,) if starts and bos_id is not None and bos_id < self._vocab_size else ()
+
+
+def _records() -> Iterator[str]:
+    chance = random.Random(0)
+    for number in count(1):
+        who, where, what = (chance.choice(words) for words in (_WHO, _WHERE, _WHAT))
+        yield f"Note {number}: the {who} in {where} keeps {chance.randrange(2, 99)} {what}."

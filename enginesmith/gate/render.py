@@ -1,0 +1,96 @@
+"""The report for a terminal, a Prefect artifact and a browser. Model output stays text in each."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from rich import box
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from enginesmith.files import write_atomically, write_json
+from enginesmith.gate.layout import STATUS_WORDS, cell, grid, heading, printable
+from enginesmith.gate.page import html
+from enginesmith.gate.report import Report, RuntimeReport
+
+# An underscore within a word, as in k_proj, means nothing.
+_MARKDOWN = r"[\\`*\[\]<>&|#~$@]|\b_|_\b|:(?=/)|(?<=www)\."
+_STYLES = {
+    "passed": "green",
+    "wrong": "bold red",
+    "could_not_run": "bold yellow",
+    "not_shown": "bold yellow",
+    "skipped": "dim",
+}
+
+
+def write_report(report: Report, folder: Path) -> None:
+    write_json(folder / "report.json", report.model_dump(mode="json"))
+    write_atomically(folder / "report.html", html(report).encode(errors="replace"))
+
+
+def terminal(report: Report) -> RenderableType:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    table.add_column("check (largest regret)")
+    for name, runtime in report.runtimes.items():
+        table.add_column(Text(heading(name, runtime)))
+    for row in grid(report):
+        cells = [Text(cell(check), _STYLES[check.status] if check else "") for check in row.checks]
+        table.add_row(Text(row.name), *cells)
+    lines: list[RenderableType] = []
+    for name, runtime in report.runtimes.items():
+        for label, words in _remarks(name, runtime):
+            style = _STYLES[runtime.verdict] if label == name else "dim"
+            indent = "" if label == name else "  "
+            lines.append(Text.assemble((f"{indent}{label}: ", style), printable(words)))
+    lines += map(Text, report.notes)
+    verdict = (STATUS_WORDS[report.verdict], _STYLES[report.verdict])
+    title = Text.assemble(printable(f"{report.title} ({report.engine}): "), verdict)
+    return Group(table, *lines, title)
+
+
+def markdown(report: Report) -> str:
+    names = [heading(name, runtime) for name, runtime in report.runtimes.items()]
+    rows = [["check (largest regret)", *names, "covered"]]
+    rows += [[row.name, *map(cell, row.checks), row.covered] for row in grid(report)]
+    table = [f"| {' | '.join(map(_escaped, row))} |" for row in rows]
+    table.insert(1, "|" + " --- |" * len(rows[0]))
+    blocks = [
+        f"## {_escaped(report.title)}: {STATUS_WORDS[report.verdict]}",
+        _escaped(f"{report.engine}. {report.rule}"),
+        "\n".join(table),
+        *map(_escaped, report.notes),
+    ]
+    for name, runtime in report.runtimes.items():
+        remarks = [f"- **{label}:** {_escaped(words)}" for label, words in _remarks(name, runtime)]
+        blocks += ["\n".join(remarks)] if remarks else []
+    return "\n\n".join(blocks) + "\n"
+
+
+def _remarks(name: str, runtime: RuntimeReport) -> Iterator[tuple[str, str]]:
+    """Labelled lines. Those labelled with the runtime's name start a paragraph."""
+    if runtime.acceptance_rate is not None:
+        yield name, f"{runtime.acceptance_rate:.0%} of the draft's tokens were accepted."
+    for found in runtime.findings:
+        yield name, found.summary
+        yield "evidence", found.evidence
+        if found.stage:
+            yield "at fault", f"the {found.stage}. {found.stage_evidence}"
+        yield "fix", found.fix
+    samples = (sample for check in runtime.checks.values() for sample in check.samples)
+    for sample in samples:
+        if (bad := sample.first_bad) is not None:
+            before = "".join(sample.pieces[:bad])[-60:]
+            place = f"after {before!r}" if bad else "at the start"
+            wrote = f"{sample.pieces[bad]!r} instead of {sample.expected!r}"
+            yield "first bad token", f"{sample.id}, {place}: {wrote}"
+            break
+    if runtime.findings and runtime.reproduce:
+        yield "reproduce", runtime.reproduce
+
+
+def _escaped(text: str) -> str:
+    """Entities, not backslashes: they also keep a URL from becoming a link."""
+    line = printable(text).replace("\n", " ")
+    return re.sub(_MARKDOWN, lambda found: f"&#{ord(found[0])};", line)

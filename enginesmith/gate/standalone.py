@@ -1,0 +1,130 @@
+"""The gate on any engine folder, outside the pipeline."""
+
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from enginesmith.errors import InputError
+from enginesmith.files import read_json
+from enginesmith.gate.job import GateJob
+from enginesmith.gate.report import Report
+from enginesmith.gate.run import run_gate
+from enginesmith.gate.settings import GateSettings, check_prompts
+from enginesmith.lora import convert_adapter
+from enginesmith.lora.spec import read_adapter
+from enginesmith.model.config import read_model
+from enginesmith.model.tokens import VOCABULARY_FILES
+from enginesmith.model.weights import check_weight_files
+from enginesmith.pipeline.bundle import assemble_bundle
+from enginesmith.sources import local_copy
+from enginesmith.toolchains import load_toolchain
+from enginesmith.toolchains.engine import EngineInfo, read_engine
+from enginesmith.toolchains.runtime import Bundle
+from enginesmith.toolchains.settings import ToolchainSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Originals:
+    """What the engine should answer like. Each is a folder, an s3:// prefix or a Hub id."""
+
+    model: str
+    revision: str | None = None
+    adapters: Mapping[str, str]
+    merged: Sequence[str] = ()
+
+
+def validate_folder(
+    folder: Path,
+    originals: Originals,
+    settings: GateSettings,
+    workdir: Path,
+    *,
+    checkpoint: Path | None = None,
+    reproduce: str = "",
+) -> Report:
+    """`folder` is an engine, or a fetched release whose own files are then the ones that run."""
+    release = Bundle(folder) if (folder / "manifest.json").is_file() else None
+    engine_dir = release.engine_dir if release else folder
+    shipped = release.adapters if release else {}
+    engine = read_engine(engine_dir)
+    if checkpoint and "mapping" not in read_json(checkpoint / "config.json"):
+        raise InputError(
+            f"{checkpoint} is not a TensorRT-LLM checkpoint. Give what `convert` wrote."
+        )
+    is_embedded = engine.toolchain == "torch"
+    toolchain = load_toolchain(
+        ToolchainSettings(name=engine.toolchain, version=None if is_embedded else engine.version)
+    )
+    runtimes = [toolchain.runtime(name) for name in settings.runtimes]
+    if not is_embedded:
+        toolchain.measure(engine.world_size)
+
+    configs = local_copy(originals.model, "model", revision=originals.revision, weights=False)
+    _check_model(configs, engine, settings)
+    adapters = {name: local_copy(source, "adapter") for name, source in originals.adapters.items()}
+    merged = [local_copy(source, "adapter") for source in originals.merged]
+    with tempfile.TemporaryDirectory(prefix="enginesmith-") as scratch:
+        packed = {name: Path(scratch, "packed", name) for name in adapters}
+        for name, original in adapters.items():
+            _pack_adapter(name, original, packed[name], configs, engine)
+        model_dir = local_copy(originals.model, "model", revision=originals.revision)
+        check_weight_files(model_dir)
+        bundle = assemble_bundle(
+            Path(scratch, "bundle"),
+            engine=engine_dir,
+            tokenizer=release.tokenizer_dir if release else model_dir,
+            adapters=packed | shipped,
+            draft=release.draft_dir if release else None,
+        )
+        if release and release.triton_template_dir.is_dir() and adapters.keys() <= shipped.keys():
+            shutil.copytree(release.triton_template_dir, bundle.triton_template_dir)
+        job = GateJob(
+            bundle=bundle,
+            runtimes=runtimes,
+            settings=settings,
+            model_dir=model_dir,
+            adapters=adapters,
+            merged=merged,
+            workdir=workdir,
+            checkpoint=(lambda: checkpoint) if checkpoint else None,
+            reproduce=reproduce,
+            title=str(folder),
+            for_release=False,
+        )
+        report = run_gate(job)
+    if unchecked := sorted(shipped.keys() - adapters.keys()):
+        note = f"Not checked, as no --adapter gave the original: {', '.join(unchecked)}."
+        return report.model_copy(update={"notes": (*report.notes, note)})
+    return report
+
+
+def _check_model(configs: Path, engine: EngineInfo, settings: GateSettings) -> None:
+    vocab_size = read_json(configs / "config.json").get("vocab_size", engine.vocab_size)
+    if vocab_size != engine.vocab_size:
+        raise InputError(
+            f"The engine has a vocabulary of {engine.vocab_size} and the model one of "
+            f"{vocab_size}. Give --model the model that the engine was built from."
+        )
+    has_tokenizer = any((configs / name).exists() for name in VOCABULARY_FILES)
+    check_prompts(settings, engine.vocab_size, engine.limits, has_tokenizer)
+
+
+def _pack_adapter(name: str, original: Path, out: Path, configs: Path, engine: EngineInfo) -> None:
+    model = read_model(configs)
+    needed, room = read_adapter(original, model).capacity, engine.lora
+    if room is None:
+        raise InputError(
+            f"The engine was built without LoRA, so it cannot run the adapter '{name}'. Build it "
+            "with lora_plugin or, if the adapter was folded in, pass it with --merged."
+        )
+    missing = sorted(set(needed.modules) - set(room.modules))
+    if missing or needed.max_rank > room.max_rank:
+        raise InputError(
+            f"The adapter '{name}' needs rank {needed.max_rank} in {', '.join(needed.modules)}, "
+            f"but the engine has rank {room.max_rank} in {', '.join(room.modules)}. Build it with "
+            "those lora_target_modules and that max_lora_rank."
+        )
+    out.mkdir(parents=True)
+    convert_adapter(original, out, model=model, dtype=engine.dtype)

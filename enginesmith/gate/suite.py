@@ -1,0 +1,185 @@
+"""The requests that a runtime is asked, fitted to its limits and grouped by what they depend on."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from enginesmith.gate import prompts
+from enginesmith.gate.prompts import Prompt, PromptWriter
+from enginesmith.gate.settings import GateSettings, check_prompt_ids, longest_prompt
+from enginesmith.model.tokens import Tokens
+from enginesmith.toolchains.engine import Limits
+from enginesmith.toolchains.runtime import Request
+
+BASE, MIXED, SPECULATIVE = "base", "mixed batch", "speculative"
+END_IDS, SINGLE = "end ids", "batch vs single"
+
+# Checks that repeat a prompt in another setting need only a few tokens.
+SHORT_ANSWER = 12
+
+
+@dataclass(frozen=True)
+class Group:
+    name: str
+    batches: tuple[tuple[Request, ...], ...]
+    adapters: tuple[str, ...] = ()
+    skipped: dict[str, str] = field(default_factory=dict)
+    """Checks that do not apply, with the reason."""
+
+    @property
+    def requests(self) -> list[Request]:
+        return [request for batch in self.batches for request in batch]
+
+
+def adapter_check(name: str) -> str:
+    return f"adapter {name}"
+
+
+def check_of(request: Request) -> str:
+    return request.id.rpartition("/")[0]
+
+
+class Suite:
+    """Ids name the check and are the same in every runtime, so answers can be set side by side."""
+
+    def __init__(
+        self, settings: GateSettings, tokens: Tokens, vocab_size: int, limits: Limits, runtime: str
+    ) -> None:
+        self._settings, self._tokens, self._limits = settings, tokens, limits
+        self._end_ids = tuple(id_ for id_ in tokens.end_ids if id_ < vocab_size)
+        self._batch_size = min(limits.max_batch_size, settings.max_batch_size)
+        self._longest = longest_prompt(limits)
+        room = max(limits.max_seq_len // 2, limits.max_seq_len - settings.max_new_tokens)
+        self._writer = PromptWriter(tokens, vocab_size, min(self._longest, room))
+        own = [
+            self._writer.whole(prompt) if isinstance(prompt, str) else Prompt(prompt)
+            for prompt in settings.prompts
+        ]
+        for number, prompt in enumerate(own, start=1):
+            taker = f"the {runtime} runtime"
+            check_prompt_ids(number, prompt.ids, vocab_size, self._longest, taker)
+        standard = self._standard_prompts() if settings.suite == "standard" else {}
+        self._prompts = standard | ({"your prompts": own} if own else {})
+        self._every_prompt = [prompt for found in self._prompts.values() for prompt in found]
+
+    def groups(self, adapters: Sequence[str], speculates: bool) -> list[Group]:
+        groups = [self._base(), *map(self._adapter, adapters)]
+        if adapters:
+            groups.append(self._mixed(adapters))
+        if speculates:
+            requests = self._requests(SPECULATIVE, self._every_prompt[-3:])
+            batches = tuple((each.model_copy(update={"speculate": True}),) for each in requests)
+            groups.append(Group(SPECULATIVE, batches))
+        return groups
+
+    def _standard_prompts(self) -> dict[str, list[Prompt]]:
+        writer = self._writer
+        if self._tokens.tokenizer is None:
+            return {"token ids": writer.short_seeded()}
+        greeting, question = prompts.NON_ASCII
+        return {
+            "plain": [writer.plain(text) for text in prompts.PLAIN],
+            "chat": [prompt for text in prompts.CHAT if (prompt := writer.chat(text))],
+            "non-ASCII": [writer.plain(greeting), writer.chat(question) or writer.plain(question)],
+        }
+
+    def _base(self) -> Group:
+        requests = [
+            request
+            for check, found in self._prompts.items()
+            for request in self._requests(check, found)
+        ]
+        if self._settings.suite == "none":
+            return Group(BASE, self._pack(requests))
+        skipped = {
+            check: "the model has no usable chat template"
+            for check, found in self._prompts.items()
+            if not found
+        }
+        # Sharing a batch with the short answers saves steps, and has it outlive its neighbours.
+        batches = self._pack([self._long_generation(), *requests])
+        if self._batch_size > 1:
+            batches += (tuple(self._requests(SINGLE, self._every_prompt[:1], SHORT_ANSWER)),)
+        else:
+            skipped[SINGLE] = "the batch size is 1"
+        if not self._end_ids:
+            skipped[END_IDS] = "the model declares no end id"
+        leading = [self._writer.leading_to(id_) for id_ in self._end_ids]
+        batches += self._pack(self._requests(END_IDS, leading, 4))
+        return Group(BASE, (*batches, (self._long_prompt(),)), skipped=skipped)
+
+    def _long_generation(self) -> Request:
+        has_text = self._tokens.tokenizer is not None
+        start = self._writer.plain(prompts.STORY) if has_text else self._every_prompt[0]
+        length = self._settings.long_generation_tokens
+        (request,) = self._requests("long generation", [start], length)
+        return request.model_copy(update={"end_ids": ()})
+
+    def _long_prompt(self) -> Request:
+        new = max(1, min(SHORT_ANSWER, self._limits.max_seq_len // 4))
+        length = min(
+            self._longest, self._limits.max_seq_len - new, self._settings.long_prompt_tokens
+        )
+        (request,) = self._requests("long prompt", [self._writer.long(length)], new)
+        return request
+
+    def _adapter(self, name: str) -> Group:
+        requests = self._requests(adapter_check(name), self._every_prompt, adapter=name)
+        return Group(adapter_check(name), self._pack(requests), (name,))
+
+    def _mixed(self, adapters: Sequence[str]) -> Group:
+        """Every batch holds the base model. The second prompt has it last instead of first."""
+        if self._batch_size == 1:
+            return Group(MIXED, (), tuple(adapters), {MIXED: "the batch size is 1"})
+        requests: list[Request] = []
+        batches: tuple[tuple[Request, ...], ...] = ()
+        shortest = sorted(self._every_prompt, key=lambda prompt: len(prompt.ids))[:2]
+        for start in range(0, len(adapters), self._batch_size - 1):
+            users = [None, *adapters[start : start + self._batch_size - 1]]
+            first = len(requests)
+            for prompt, order in zip(shortest, (users, users[::-1]), strict=False):
+                for user in order:
+                    requests += self._requests(MIXED, [prompt], SHORT_ANSWER, user, len(requests))
+            batches += self._pack(requests[first:], len(users) * (self._batch_size // len(users)))
+        return Group(MIXED, batches, tuple(adapters))
+
+    def _requests(
+        self,
+        check: str,
+        chosen: Iterable[Prompt],
+        new_tokens: int | None = None,
+        adapter: str | None = None,
+        taken: int = 0,
+    ) -> list[Request]:
+        wanted = new_tokens or self._settings.max_new_tokens
+        return [
+            Request(
+                id=f"{check}/{number}",
+                prompt_ids=prompt.ids,
+                text=prompt.text,
+                max_new_tokens=min(wanted, self._limits.max_seq_len - len(prompt.ids)),
+                end_ids=self._end_ids,
+                adapter=adapter,
+            )
+            for number, prompt in enumerate(chosen, start=taken + 1)
+        ]
+
+    def _pack(
+        self, requests: Iterable[Request], size: int | None = None
+    ) -> tuple[tuple[Request, ...], ...]:
+        batches: list[tuple[Request, ...]] = []
+        for request in requests:
+            if batches and self._fits((*batches[-1], request), size or self._batch_size):
+                batches[-1] += (request,)
+            else:
+                batches.append((request,))
+        return tuple(batches)
+
+    def _fits(self, batch: Sequence[Request], size: int) -> bool:
+        """By the rules of the strictest runtime, which runs a batch as one rectangle."""
+        lengths = [len(request.prompt_ids) for request in batch]
+        most_new = max(request.max_new_tokens for request in batch)
+        return (
+            len(batch) <= size
+            and sum(lengths) <= self._limits.max_num_tokens
+            and max(lengths) + most_new <= self._limits.max_seq_len
+        )

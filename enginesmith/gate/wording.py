@@ -1,0 +1,65 @@
+"""Tokens as text, and what a check covered in words."""
+
+from collections.abc import Mapping, Sequence
+
+from enginesmith.gate import suite
+from enginesmith.gate.suite import Group
+from enginesmith.model.tokens import Tokens
+from enginesmith.toolchains.runtime import Answer, Request
+
+END = "⟨end⟩"
+_PROMPT_EDGE = 160
+
+
+def pieces(tokens: Tokens, ids: Sequence[int], ended: bool = False) -> tuple[str, ...]:
+    """The text that each token adds. A character split over tokens goes to the last of them."""
+    found = []
+    for position, id_ in enumerate(ids):
+        if tokens.tokenizer is None:
+            found.append(f"{id_} ")
+            continue
+        # A few tokens of context keep leading spaces and whole characters.
+        before, after = (
+            tokens.tokenizer.decode(ids[max(0, position - 6) : end]).rstrip("\ufffd")
+            for end in (position, position + 1)
+        )
+        found.append(after[len(before) :])
+    return (*found, END) if ended else tuple(found)
+
+
+def prompt_text(tokens: Tokens, request: Request) -> str:
+    ids = request.prompt_ids
+    text = request.text or (tokens.tokenizer.decode(ids) if tokens.tokenizer else str(list(ids)))
+    if len(text) <= 2 * _PROMPT_EDGE:
+        return text
+    return f"{text[:_PROMPT_EDGE]} … {text[-_PROMPT_EDGE:]}"
+
+
+def coverage(check: str, group: Group, answers: Mapping[str, Answer]) -> str:
+    requests = [request for request in group.requests if suite.check_of(request) == check]
+    outputs = [answers[request.id].output_ids for request in requests]
+    if check == suite.END_IDS:
+        # The n-th prompt leads towards the n-th id.
+        ids = requests[0].end_ids
+        reached = [id_ for id_, output in zip(ids, outputs, strict=True) if len(output) == 1]
+        said = [f"stopped at {_listed(reached)}"] if reached else []
+        if missed := [id_ for id_ in ids if id_ not in reached]:
+            said.append(f"could not lead the model to {_listed(missed)}")
+        return "; ".join(said)
+    if check == suite.SINGLE:
+        twin = next(
+            answers[other.id].output_ids
+            for other in group.requests
+            if other.prompt_ids == requests[0].prompt_ids and other.id in answers
+        )
+        shared = min(len(twin), len(outputs[0]))
+        same = twin[:shared] == outputs[0][:shared]
+        return "the same tokens as in a batch" if same else "parts from the batch at a near-tie"
+    largest = max(len(batch) for batch in group.batches if any(r in requests for r in batch))
+    longest = max(len(request.prompt_ids) for request in requests)
+    prompts = f"{len(requests)} prompts of up to" if len(requests) > 1 else "a prompt of"
+    return f"{prompts} {longest:,} tokens, {sum(map(len, outputs)):,} generated, batch of {largest}"
+
+
+def _listed(ids: Sequence[int]) -> str:
+    return f"id{'s' * (len(ids) > 1)} {', '.join(map(str, ids))}"
