@@ -6,6 +6,7 @@ from enginesmith.toolchains.interface import EnginePlan, EngineRequest
 from enginesmith.values import DTYPE_BYTES, Value
 
 GIB = 1 << 30
+_CALIBRATION_PACE = 600
 _QUANTIZED_BYTES = {"int8_weight_only": 1, "fp8": 1, "int4_weight_only": 0.5, "int4_awq": 0.5}
 
 
@@ -22,7 +23,7 @@ class Estimate(Value):
 
 def estimate(request: EngineRequest, plan: EnginePlan) -> dict[str, Estimate]:
     model, ranks = request.model, request.tp_size * request.pp_size
-    source = model.parameter_count * DTYPE_BYTES.get(model.source_dtype or "", 4)
+    source = _source_bytes(request)
     rank = rank_weight_bytes(request)
     vendor_converts = model.family is None or request.quantization is not None
     largest_tensor = model.hidden_size * max(model.vocab_size, model.intermediate_size) * 4
@@ -32,14 +33,14 @@ def estimate(request: EngineRequest, plan: EnginePlan) -> dict[str, Estimate]:
         return Estimate(
             disk_bytes=disk,
             memory_bytes=memory,
-            timeout_seconds=1800 + math.ceil(seconds_per_gib * source / GIB),
+            timeout_seconds=_timeout(request, seconds_per_gib),
             gpus=gpus,
         )
 
     return {
         "download": needs(source, GIB // 2, 600, 0),
         # Our converter streams tensor by tensor; TensorRT-LLM's loads the whole model.
-        "convert": needs(rank * ranks, 2 * GIB + source + rank, 600, 1)
+        "convert": needs(rank * ranks, 2 * GIB + source + rank, _CALIBRATION_PACE, 1)
         if vendor_converts
         else needs(rank * ranks, GIB // 2 + 2 * largest_tensor, 120, 0),
         # A rank's weights are held as loaded, in the network, and in the serialized engine.
@@ -65,3 +66,16 @@ def rank_kv_cache_bytes(request: EngineRequest, tokens: int) -> int:
     each = 1 if quantization and quantization.kv_cache else DTYPE_BYTES[request.dtype]
     heads = math.ceil(model.num_kv_heads / request.tp_size)
     return 2 * (model.num_layers // request.pp_size) * heads * model.head_size * tokens * each
+
+
+def conversion_timeout(request: EngineRequest) -> int:
+    """For TensorRT-LLM's own converter."""
+    return _timeout(request, _CALIBRATION_PACE)
+
+
+def _source_bytes(request: EngineRequest) -> int:
+    return request.model.parameter_count * DTYPE_BYTES.get(request.model.source_dtype or "", 4)
+
+
+def _timeout(request: EngineRequest, seconds_per_gib: int) -> int:
+    return 1800 + math.ceil(seconds_per_gib * _source_bytes(request) / GIB)

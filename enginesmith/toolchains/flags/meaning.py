@@ -14,7 +14,10 @@ from enginesmith.toolchains.flags.table import (
 )
 
 _LARGEST_NUMBER = 2**31 - 1  # the runtimes read sizes as 32-bit integers
-_TRUTH = {"enable": True, "true": True, "disable": False, "false": False}
+_TRUTH = {
+    **dict.fromkeys(("enable", "true", "on", "yes"), True),
+    **dict.fromkeys(("disable", "false", "off", "no"), False),
+}
 
 
 def interpret_flags(
@@ -92,9 +95,8 @@ def _truth(name: str, value: Any) -> bool:
 
 def _option(name: str, value: Any, flag: Flag) -> str:
     word = str(value).lower()
-    # YAML reads on, off, yes and no as booleans, and 0.9 took some of these flags bare.
-    meanings = {"true": ("enable", "auto"), "false": ("disable",)}.get(word, (word,))
-    for meaning in meanings:
+    synonyms = () if word not in _TRUTH else ("enable", "auto") if _TRUTH[word] else ("disable",)
+    for meaning in (word, *synonyms):
         if meaning in flag.options:
             return meaning
     raise InputError(f"build: {name} cannot be {value!r}. Use one of {', '.join(flag.options)}.")

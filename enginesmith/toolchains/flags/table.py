@@ -98,13 +98,11 @@ _IN_0_16 = {
 
 # What each version changes; None removes a flag. Workers check this against their own builder.
 _CHANGES: dict[Series, dict[str, Flag | None]] = {
-    (0, 17): {
+    (0, 17): {"gemm_plugin": _plugin("disable", "fp8", "nvfp4")},
+    (0, 19): {
         "tokens_per_block": Flag("number", 32),
         "use_paged_context_fmha": _ON,
         "use_fp8_context_fmha": _ON,
-        "gemm_plugin": _plugin("disable", "fp8", "nvfp4"),
-    },
-    (0, 19): {
         "dora_plugin": _OFF,
         "norm_quant_fusion": _OFF,
         "fuse_fp4_quant": _OFF,

@@ -1,0 +1,1 @@
+"""The production toolchain: TensorRT-LLM, driven as subprocesses in its own environment."""

@@ -1,0 +1,142 @@
+"""Works out the values that the builder will really use, so that equal engines get equal keys."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from enginesmith.errors import InputError
+from enginesmith.model.spec import ModelSpec
+from enginesmith.toolchains.flags import fit_lora, interpret_flags, read_flags
+from enginesmith.toolchains.flags.table import Series, flags_of
+from enginesmith.toolchains.interface import EngineRequest
+
+Flags = dict[str, Any]
+
+EXTERNAL_DRAFT = "draft_tokens_external"
+SELF_CORRECTING_ATTENTION: Series = (0, 19)
+"""From here on, the builder turns off the attention modes that cannot work instead of failing."""
+_STATE_SPACE_MODELS = ("MambaForCausalLM", "RecurrentGemmaForCausalLM")
+
+
+@dataclass(frozen=True)
+class Resolution:
+    given: Flags
+    """What the recipe says, in current spellings."""
+    flags: Flags
+    """Every flag that touches the engine, as the builder leaves it."""
+    notes: list[str]
+
+
+def resolve(request: EngineRequest, series: Series) -> Resolution:
+    table = flags_of(series)
+    given, notes = interpret_flags(read_flags(request.flags), table)
+    flags = {name: given.get(name, f.default) for name, f in table.items() if f.touches_engine}
+    _resolve_lora(flags, given, request)
+    _resolve_speculation(flags, given, request, notes)
+    _resolve_sizes(flags, request.model)
+    _resolve_plugins(flags, request, series)
+    _resolve_attention(flags, request, series)
+    return Resolution(given, flags, notes)
+
+
+def context_length(model: ModelSpec) -> int:
+    """The default of max_seq_len. These kinds of scaling are already in `max_positions`."""
+    scaling = model.rope_scaling or {}
+    if scaling.get("type", scaling.get("rope_type")) in ("su", "longrope", "llama3"):
+        return model.max_positions
+    return math.ceil(model.max_positions * float(scaling.get("factor") or 1))
+
+
+def as_builder_input(flags: Mapping[str, Any]) -> Flags:
+    """Values that the builder turns into `flags`: it adds the draft's length by itself."""
+    return {**flags, "max_seq_len": flags["max_seq_len"] - flags["max_draft_len"]}
+
+
+def _resolve_lora(flags: Flags, given: Flags, request: EngineRequest) -> None:
+    if room := fit_lora(given, request.lora):
+        flags["lora_plugin"] = given.get("lora_plugin", "auto")
+        flags["lora_target_modules"] = list(room.modules)
+        flags["max_lora_rank"] = room.max_rank
+    else:
+        flags.update(lora_plugin="disable", lora_target_modules=None, max_lora_rank=None)
+    del flags["lora_ckpt_source"]  # it only describes lora_dir, which is never passed
+
+
+def _resolve_speculation(
+    flags: Flags, given: Flags, request: EngineRequest, notes: list[str]
+) -> None:
+    needed: Flags = {}
+    if request.draft_tokens:
+        needed["speculative_decoding_mode"] = EXTERNAL_DRAFT
+        flags["max_draft_len"] = given.get("max_draft_len") or request.draft_tokens
+        if flags["max_draft_len"] < request.draft_tokens:
+            raise InputError(
+                f"build: max_draft_len is {flags['max_draft_len']}, but draft.tokens is "
+                f"{request.draft_tokens}. Raise it, or remove it to have it derived."
+            )
+    elif flags["max_draft_len"] and not flags["speculative_decoding_mode"]:
+        flags["speculative_decoding_mode"] = EXTERNAL_DRAFT
+        notes.append(
+            f"build: max_draft_len alone is an old spelling; adding speculative_decoding_mode "
+            f"{EXTERNAL_DRAFT}, without which the engine would take no draft."
+        )
+    if needed or request.is_draft or flags["speculative_decoding_mode"] == EXTERNAL_DRAFT:
+        # Each round sends the whole sequence again, so both engines must reuse their KV cache.
+        needed["kv_cache_type"] = "paged"
+        needed |= dict.fromkeys(
+            ("remove_input_padding", "context_fmha", "use_paged_context_fmha"), "enable"
+        )
+    for name, value in needed.items():
+        if given.get(name, value) != value:
+            raise InputError(
+                f"build: speculative decoding needs {name} {value}, not {given[name]}. Remove it."
+            )
+    flags.update(needed)
+
+
+def _resolve_sizes(flags: Flags, model: ModelSpec) -> None:
+    batch, draft = flags["max_batch_size"], flags["max_draft_len"]
+    length = flags["max_seq_len"] or context_length(model)
+    prompt = min(flags["max_input_len"], length)
+    if flags["remove_input_padding"] == "enable":
+        optimal = flags["opt_num_tokens"]
+        if optimal is None and flags["multiple_profiles"] == "disable":
+            optimal = min(batch * flags["max_beam_width"], flags["max_num_tokens"])
+        fewest = flags["tokens_per_block"] if flags["context_fmha"] == "enable" else prompt
+        tokens = max(min(flags["max_num_tokens"], length * batch), fewest)
+        optimal = optimal and min(optimal, tokens)
+    else:
+        tokens, optimal = length * batch, None
+    flags.update(
+        max_seq_len=length + draft,
+        max_input_len=prompt,
+        max_num_tokens=max(tokens, batch * (draft + 1)) if draft else tokens,
+        opt_num_tokens=optimal,
+    )
+
+
+def _resolve_plugins(flags: Flags, request: EngineRequest, series: Series) -> None:
+    flags.update({name: request.dtype for name, value in flags.items() if value == "auto"})
+    flags["logits_dtype"] = flags["logits_dtype"] or "float32"
+    del flags["nccl_plugin"]  # the builder sets it from the number of ranks
+    if request.model.architecture not in _STATE_SPACE_MODELS:
+        del flags["paged_state"]
+    fusable = ["LlamaForCausalLM", *(["Gemma2ForCausalLM"] if series >= (0, 19) else [])]
+    if request.tp_size == 1 or request.model.architecture not in fusable:
+        flags["reduce_fusion"] = "disable"
+    if flags["reduce_fusion"] == "disable":
+        flags["user_buffer"] = "disable"
+
+
+def _resolve_attention(flags: Flags, request: EngineRequest, series: Series) -> None:
+    method = request.quantization and request.quantization.method
+    kv_cache = request.quantization and request.quantization.kv_cache
+    paged = flags["use_paged_context_fmha"] == "enable"
+    fp8 = flags["use_fp8_context_fmha"] == "enable" or (paged and kv_cache == "fp8")
+    if series >= SELF_CORRECTING_ATTENTION:
+        fused = flags["context_fmha"] == "enable"
+        fp8 = fp8 and fused and method == "fp8" and (kv_cache == "fp8" or not paged)
+        paged = paged and fused and (not kv_cache or (kv_cache, method) == ("fp8", "fp8"))
+    flags["use_paged_context_fmha"] = "enable" if paged else "disable"
+    flags["use_fp8_context_fmha"] = "enable" if fp8 else "disable"

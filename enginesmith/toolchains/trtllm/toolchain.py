@@ -1,0 +1,101 @@
+"""TensorRT-LLM behind the toolchain interface."""
+
+from typing import Any
+
+from enginesmith.errors import InputError, did_you_mean
+from enginesmith.machine import GPUS, Target
+from enginesmith.model.config import check_layout
+from enginesmith.toolchains.engine import Limits
+from enginesmith.toolchains.interface import (
+    BuildJob,
+    ConvertJob,
+    EnginePlan,
+    EngineRequest,
+    Toolchain,
+)
+from enginesmith.toolchains.runtime import Runtime
+from enginesmith.toolchains.settings import ToolchainSettings
+from enginesmith.toolchains.trtllm.builder import build_engine
+from enginesmith.toolchains.trtllm.checks import check
+from enginesmith.toolchains.trtllm.command import build_command
+from enginesmith.toolchains.trtllm.conversion import convert_model
+from enginesmith.toolchains.trtllm.defects import check_version
+from enginesmith.toolchains.trtllm.environment import Installation, probe
+from enginesmith.toolchains.trtllm.launch import mpi_prefix
+from enginesmith.toolchains.trtllm.resolution import resolve
+from enginesmith.toolchains.trtllm.runtimes import offered_runtimes
+from enginesmith.toolchains.trtllm.versions import series_of, supported_version
+
+_UNDECLARED = "any GPU"
+"""Enough to run an engine that already exists, but not to plan one."""
+
+
+class TrtllmToolchain(Toolchain):
+    def __init__(self, settings: ToolchainSettings) -> None:
+        version = supported_version(settings.version)
+        gpu = next((n for n in GPUS if n == str(settings.gpu).upper()), settings.gpu or _UNDECLARED)
+        self.target = Target(toolchain="tensorrt_llm", version=version, gpu=gpu)
+        self._series = series_of(version)
+
+    def plan(self, request: EngineRequest) -> EnginePlan:
+        gpu = self.target.gpu
+        if gpu not in GPUS:
+            found = "needs a `gpu`" if gpu == _UNDECLARED else f"does not know the GPU {gpu!r}"
+            raise InputError(f"toolchain: tensorrt_llm {found}.{did_you_mean(gpu, GPUS)}")
+        check_layout(request.model, request.tp_size, request.pp_size)
+        resolution = resolve(request, self._series)
+        reserved = resolution.given.get("lora_target_modules", ())
+        warnings = [
+            *resolution.notes,
+            *check_version(request, reserved, self._series),
+            *check(request, resolution, self._series, gpu),
+        ]
+        return EnginePlan(
+            flags=resolution.flags,
+            limits=Limits.model_validate(resolution.flags),
+            command=build_command(resolution, self._series, request.dtype),
+            warnings=tuple(warnings),
+        )
+
+    def measure(self, gpus_needed: int = 1) -> dict[str, Any]:
+        installed = self._installation(gpus_needed)
+        if gpus_needed > 1:
+            mpi_prefix()
+        gpu = installed.gpus[0]
+        return {
+            "gpu": gpu.name,
+            "gpu_model": gpu.reported_name,
+            "gpu_count": len(installed.gpus),
+            "sm": gpu.sm,
+            "driver": installed.driver,
+            "cuda": installed.cuda,
+            "tensorrt": installed.tensorrt,
+            "tensorrt_llm": installed.version,
+            "libraries": installed.libraries,
+        }
+
+    def convert(self, job: ConvertJob) -> None:
+        convert_model(job, self._installation(1).python)
+
+    def build(self, job: BuildJob) -> None:
+        ranks = job.request.tp_size * job.request.pp_size
+        build_engine(job, self._installation(1, may_use=ranks))
+
+    def runtimes(self) -> dict[str, Runtime]:
+        return offered_runtimes(self.target.version)
+
+    def _installation(self, gpus_needed: int, may_use: int = 1) -> Installation:
+        installed = probe(self.target.version)
+        if len(installed.gpus) < gpus_needed:
+            raise InputError(
+                f"The engine's {gpus_needed} ranks need one GPU each, and this worker has "
+                f"{len(installed.gpus)}. Use a worker with more, or lower tp_size or pp_size."
+            )
+        for gpu in installed.gpus[: max(gpus_needed, may_use)]:
+            if self.target.gpu not in (gpu.name, _UNDECLARED):
+                raise InputError(
+                    f"The recipe builds for the {self.target.gpu}, but this worker has the "
+                    f"{gpu.name} ({gpu.reported_name}). An engine is tied to the GPU that built "
+                    "it. Use another worker, or change the recipe's toolchain.gpu."
+                )
+        return installed

@@ -1,0 +1,3 @@
+#pragma once
+
+extern "C" bool initTrtLlmPlugins(void* logger = nullptr, char const* libNamespace = "tensorrt_llm");
