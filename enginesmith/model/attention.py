@@ -58,7 +58,9 @@ def _read_rope(config: Fields, name: str, max_positions: int) -> Rope:
         return base, {**scaling, "type": kind, "rope_type": kind}  # 0.9 reads only `type`
     if scaling["high_freq_factor"] < scaling["low_freq_factor"]:
         raise rope.expected("high_freq_factor", "at least low_freq_factor")
-    original = config.count(_ORIGINAL_LENGTH, rope.count(_ORIGINAL_LENGTH, max_positions))
+    original = rope.count(_ORIGINAL_LENGTH, max_positions)
+    if config.get(_ORIGINAL_LENGTH, original) != original:
+        raise config.refusal(_ORIGINAL_LENGTH, f"{name} means {original}. Keep it only there.")
     return base, {**scaling, _ORIGINAL_LENGTH: original, "rope_type": kind}
 
 
