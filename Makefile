@@ -11,7 +11,7 @@ export DO_NOT_TRACK := 1
 export PREFECT_SERVER_ANALYTICS_ENABLED := false
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: install tools lock lint quick test
+.PHONY: install tools lock lint quick test demo drills bench stack stack-down
 
 install: .venv/.installed
 
@@ -44,3 +44,18 @@ quick: lint
 
 test: lint tools
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+demo: install
+	$(BIN)/python -m demo.run
+
+drills: install
+	$(BIN)/pytest tests/drills --verbose --capture=no
+
+bench: install tools
+	$(BIN)/python -m benchmarks
+
+stack: install tools
+	$(BIN)/python -m infra.stack up $(if $(RECIPES),--recipes "$(RECIPES)")
+
+stack-down: install
+	$(BIN)/python -m infra.stack down

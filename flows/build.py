@@ -9,6 +9,7 @@ from prefect.runtime import flow_run
 from enginesmith.errors import IntegrityError
 from enginesmith.fleet.placement import STEP_STAGES, has_work
 from enginesmith.fleet.recipes import find_recipe
+from enginesmith.fleet.submit import answering_submitter
 from enginesmith.fleet.token import load_hub_token
 from enginesmith.flows.steps import STEPS
 from enginesmith.pipeline.job import Job, Options
@@ -60,9 +61,10 @@ def build_engine(
         scheduled="auto-scheduled" in flow_run.tags,
         use_pools=use_pools,
     )
-    with opened.pins():
+    with opened.pins(), answering_submitter(recipe, opened) as jobs:
         found = find_recipe(recipe, recipes, opened, adapters or {}, toolchain_version)
-        return run_stages(stages.plan(found, opened, options))
+        jobs.append(stages.plan(found, opened, options))
+        return run_stages(jobs[0])
 
 
 @flow(

@@ -1,17 +1,14 @@
 """Runs a step on another worker and waits for it."""
 
-import contextlib
 import logging
-import time
 from typing import cast
 
 from prefect import get_client
 from prefect.client.schemas.objects import FlowRun
 from prefect.deployments import run_deployment
 from prefect.exceptions import ObjectNotFound
-from prefect.states import Cancelled, Cancelling
 
-from enginesmith.errors import InputError, StageError, TransientError
+from enginesmith.errors import InputError
 from enginesmith.fleet import handover
 from enginesmith.fleet.placement import (
     CPU_POOL,
@@ -22,14 +19,12 @@ from enginesmith.fleet.placement import (
     needs_of,
     pool_for,
 )
+from enginesmith.fleet.runs import unexplained_end, wait_for
 from enginesmith.hashing import key_of
 from enginesmith.pipeline.job import Job
-from enginesmith.settings import load_settings
 from enginesmith.tasks.policy import retried
 
 log = logging.getLogger(__name__)
-
-_POLL_SECONDS = 1
 
 
 def runs_elsewhere(job: Job, step: Step) -> bool:
@@ -50,13 +45,11 @@ def _dispatch(job: Job, step: Step) -> None:
             return
         ticket = handover.hand_out(job)
         with job.stage(STEP_STAGES[step][0]):
-            run = _wait(_submit(job, step, ticket), needs_of(job.plan, step).timeout_seconds)
+            run = wait_for(_submit(job, step, ticket), needs_of(job.plan, step).timeout_seconds)
         if handover.take_back(job, ticket):
             return
     job.note(STEP_STAGES[step][0], "failed")
-    assert run.state is not None
-    kind = TransientError if run.state.is_crashed() else StageError
-    raise kind(f"The run '{run.name}' ended {run.state.name}: {run.state.message}")
+    raise unexplained_end(run)
 
 
 def _submit(job: Job, step: Step, ticket: str) -> FlowRun:
@@ -76,29 +69,6 @@ def _submit(job: Job, step: Step, ticket: str) -> FlowRun:
             f"Run `enginesmith deploy --gpu-pool {pool}`, or map the GPU in ENGINESMITH_POOLS."
         ) from None
     return cast(FlowRun, run)
-
-
-def _wait(run: FlowRun, timeout_seconds: float) -> FlowRun:
-    limits = {"wait for a worker": load_settings().queue_timeout_seconds, "run": timeout_seconds}
-    phase, since = "wait for a worker", time.monotonic()
-    with get_client(sync_client=True) as client:
-        try:
-            while not (run.state and run.state.is_final()):
-                if phase != "run" and run.state and run.state.is_running():
-                    phase, since = "run", time.monotonic()
-                if time.monotonic() - since > limits[phase]:
-                    raise StageError(
-                        f"'{run.name}' took over {limits[phase]:.0f} s to {phase}, and was "
-                        f"cancelled. Check the workers of the pool {run.work_pool_name}."
-                    )
-                time.sleep(_POLL_SECONDS)
-                run = client.read_flow_run(run.id)
-        except BaseException:
-            with contextlib.suppress(Exception):
-                stop = Cancelled() if run.state and run.state.is_scheduled() else Cancelling()
-                client.set_flow_run_state(run.id, stop)
-            raise
-    return run
 
 
 dispatch = retried(_dispatch, "{step} on its pool").with_options(name="dispatch")

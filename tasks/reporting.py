@@ -43,6 +43,8 @@ def post_artifacts(job: Job) -> None:
     create_table_artifact(rows, key=f"stages-{name}", description=release)
     if job.report:
         try:
-            create_markdown_artifact(markdown(read_report(job, job.report)), key=f"report-{name}")
+            create_markdown_artifact(
+                markdown(read_report(job.store, job.report)), key=f"report-{name}"
+            )
         except EnginesmithError as error:
             log.warning("The report could not be read: %s", error)

@@ -9,7 +9,7 @@ ROOT = Path(__file__).parent.parent
 
 pytest_plugins = [
     f"tests.support.{name}"
-    for name in ("models", "s3", "engines", "serving", "trtllm")
+    for name in ("models", "s3", "engines", "serving", "trtllm", "pipeline")
     if (ROOT / "tests" / "support" / f"{name}.py").exists()
 ]
 

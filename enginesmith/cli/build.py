@@ -17,9 +17,11 @@ from enginesmith.cli.output import (
     stdout,
 )
 from enginesmith.errors import EnginesmithError
+from enginesmith.fleet.connection import check_connection, configure_prefect
 
 if TYPE_CHECKING:
-    from enginesmith.pipeline.job import Job
+    from enginesmith.pipeline.job import Ending, Job
+    from enginesmith.store import Record, Store
 
 app = typer.Typer()
 log = logging.getLogger(__name__)
@@ -56,11 +58,13 @@ def build(
     options = Options(recipe=str(recipe), channel=channel, rebuild=rebuild, revalidate=revalidate)
     with opened.pins():
         if remote:
+            configure_prefect()
             from enginesmith.fleet.submit import submit
 
-            result, failure = submit(loaded, opened, options)
+            result, report, failure = submit(loaded, opened, options)
         else:
-            result, failure = _build_here(start_job(loaded, opened, options))
+            result, report, failure = _build_here(start_job(loaded, opened, options))
+        result["report"] = report and _show_report(opened, report)
     if as_json:
         print_json(result | {"error": failure and str(failure)})
     else:
@@ -69,7 +73,8 @@ def build(
         raise failure
 
 
-def _build_here(job: "Job") -> tuple[dict[str, Any], EnginesmithError | None]:
+def _build_here(job: "Job") -> "Ending":
+    from enginesmith.pipeline.job import Ending
     from enginesmith.pipeline.stages.publish import publish
     from enginesmith.pipeline.start import needs_work
 
@@ -83,7 +88,7 @@ def _build_here(job: "Job") -> tuple[dict[str, Any], EnginesmithError | None]:
             publish(job)
     except EnginesmithError as error:
         failure = error
-    return job.result | {"report": _show_report(job)}, failure
+    return Ending(job.result, job.report, failure)
 
 
 def _run_flow(job: "Job") -> None:
@@ -96,10 +101,9 @@ def _run_flow(job: "Job") -> None:
 
 @contextmanager
 def _prefect_api(job: "Job") -> Iterator[Callable[[], None]]:
-    from enginesmith.fleet.connection import check_connection, quieten_console
     from enginesmith.fleet.temporary_server import temporary_server
 
-    quieten_console()
+    configure_prefect()
     if os.environ.get("PREFECT_API_URL"):
         yield check_connection
     else:
@@ -107,14 +111,13 @@ def _prefect_api(job: "Job") -> Iterator[Callable[[], None]]:
             yield wait_until_ready
 
 
-def _show_report(job: "Job") -> str | None:
+def _show_report(store: "Store", report: "Record") -> str | None:
     from enginesmith.gate.render import terminal
     from enginesmith.pipeline.reports import read_report
 
     with suppress(EnginesmithError):  # the store may be why the run failed
-        if job.report:
-            stderr.print(terminal(read_report(job, job.report)))
-            return str(job.store.materialize(job.report) / "report.html")
+        stderr.print(terminal(read_report(store, report)))
+        return str(store.materialize(report) / "report.html")
     return None
 
 

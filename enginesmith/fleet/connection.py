@@ -5,9 +5,13 @@ import os
 from enginesmith.errors import InputError
 from enginesmith.redaction import redact
 
+HEARTBEAT = {"PREFECT_FLOWS_HEARTBEAT_FREQUENCY": "30"}
+"""The automation in crashed-runs.yaml takes 90 s of silence for death."""
 
-def quieten_console() -> None:
-    """Call before importing Prefect. Its tracebacks still reach the server's log of the run."""
+
+def configure_prefect() -> None:
+    """Call before importing it. Its tracebacks leave the console, and stay in the run's log."""
+    os.environ.update(HEARTBEAT)
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
 
 

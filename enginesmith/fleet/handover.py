@@ -5,23 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
 
-from enginesmith import errors
+from enginesmith.errors import InputError
+from enginesmith.fleet.failure import Failure
 from enginesmith.hashing import key_of
 from enginesmith.pipeline.job import Job, Options, State
 from enginesmith.pipeline.plan import Plan
-from enginesmith.redaction import redact
 from enginesmith.store import Made, Record, open_store
 from enginesmith.values import Value
-
-_ERRORS = {
-    kind.__name__: kind
-    for kind in (
-        errors.InputError,
-        errors.IntegrityError,
-        errors.GateError,
-        errors.TransientError,
-    )
-}
 
 
 class _Order(Value):
@@ -35,8 +25,7 @@ class _Outcome(Value):
     states: dict[str, State]
     redo: set[str]
     report: Record | None
-    error_kind: str | None = None
-    error: str | None = None
+    failure: Failure | None
 
 
 def hand_out(job: Job) -> str:
@@ -53,24 +42,24 @@ def step_job(location: str, ticket: str) -> Iterator[Job]:
     with store.pins():
         record = store.lookup("plan", ticket)
         if record is None:
-            raise errors.InputError(
+            raise InputError(
                 f"This worker does not find its work in {location}. Workers must share one store."
             )
         order = _Order.model_validate(record.meta)
         job = Job(order.plan, store, order.options, order.started_at)
         job.redo = order.redo
 
-        def leave(**failure: str) -> None:
-            outcome = _Outcome(states=job.states, redo=job.redo, report=job.report, **failure)
+        def leave(failure: Failure | None) -> None:
+            outcome = _Outcome(states=job.states, redo=job.redo, report=job.report, failure=failure)
             store.put("outcome", ticket, None, Made(meta=outcome.model_dump(mode="json")))
 
         try:
             yield job
         except Exception as error:
-            leave(error_kind=type(error).__name__, error=redact(str(error)))
+            leave(Failure.of(error))
             raise
         else:
-            leave()
+            leave(None)
         finally:
             store.trim_work_area()
 
@@ -85,6 +74,6 @@ def take_back(job: Job, ticket: str) -> bool:
     for stage, state in outcome.states.items():
         job.note(stage, state)
     job.redo, job.report = outcome.redo, outcome.report or job.report
-    if outcome.error_kind:
-        raise _ERRORS.get(outcome.error_kind, errors.StageError)(outcome.error)
+    if outcome.failure:
+        raise outcome.failure.error()
     return True

@@ -21,7 +21,11 @@ from enginesmith.processes import Child
 from enginesmith.settings import load_settings
 
 _START_SECONDS = 600
-_QUIET = {"DO_NOT_TRACK": "1", "PREFECT_SERVER_ANALYTICS_ENABLED": "false"}
+_QUIET = {
+    "DO_NOT_TRACK": "1",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "PREFECT_LOGGING_TO_API_ENABLED": "false",
+}
 
 
 @contextlib.contextmanager
@@ -33,6 +37,8 @@ def temporary_server(folder: Path) -> Iterator[Callable[[], None]]:
     if is_migrated := migrated.exists():
         shutil.copyfile(migrated, database)
     with socket.create_server(("127.0.0.1", 0)) as listener:
+        # uvicorn takes a passed socket for a Unix one, and would leave each reply 40 ms late.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
         password = f"enginesmith:{secrets.token_hex()}"
         os.environ.update(
@@ -74,4 +80,8 @@ def temporary_server(folder: Path) -> Iterator[Callable[[], None]]:
                 write_atomically(migrated, connection.serialize())
 
     with server:
-        yield wait_until_ready
+        try:
+            yield wait_until_ready
+        finally:
+            if events := sys.modules.get("prefect.events.worker"):
+                events.EventsWorker.drain_all(timeout=10)  # else it retries for minutes at exit

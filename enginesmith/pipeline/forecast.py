@@ -44,7 +44,7 @@ def _reasons(job: Job, stages: list[str]) -> dict[str, list[str]]:
     if last is None:
         return {stage: ["no release of this name yet"] for stage in stages}
     return {
-        stage: differences(last.details.inputs.get(stage, {}), job.plan.inputs[stage])
+        stage: differences(last.inputs.get(stage, {}), job.plan.inputs[stage])
         or ["a new release" if stage == "publish" else "not in the store"]
         for stage in stages
     }

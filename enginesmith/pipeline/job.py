@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from enginesmith.errors import IntegrityError
+from enginesmith.errors import EnginesmithError, IntegrityError
 from enginesmith.pipeline.plan import Plan
 from enginesmith.registry import Manifest, Outcome, Registry
 from enginesmith.store import Made, Record, Store
@@ -39,6 +39,12 @@ class Options(Value):
     def forced_stages(self) -> set[str]:
         checks = {"validate", "benchmark"} if self.rebuild or self.revalidate else set()
         return checks | ({"build"} if self.rebuild else set())
+
+
+class Ending(NamedTuple):
+    result: dict[str, Any]
+    report: Record | None
+    failure: EnginesmithError | None
 
 
 class Job:

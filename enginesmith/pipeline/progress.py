@@ -20,7 +20,7 @@ def standing_release(job: Job) -> Manifest | None:
             f"{name}@{manifest.id[:12]} was built from these same inputs and then revoked: "
             f"{revocation.reason}. Change the recipe, or build it anew with --rebuild."
         )
-    validation = job.store.lookup("validation", manifest.details.keys["validation"])
+    validation = job.store.lookup("validation", manifest.keys["validation"])
     return None if validation and not passed(validation) else manifest
 
 

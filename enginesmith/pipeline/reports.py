@@ -5,7 +5,7 @@ from typing import Any
 
 from enginesmith.gate.report import Report
 from enginesmith.pipeline.job import Job
-from enginesmith.store import Record
+from enginesmith.store import Record, Store
 
 
 def stage_timings(job: Job, **later: Record | None) -> dict[str, dict[str, Any]]:
@@ -33,5 +33,5 @@ def write_staged_report(report: Report, timings: dict[str, dict[str, Any]], out:
     write_report(report.model_copy(update={"stages": timings}), out)
 
 
-def read_report(job: Job, record: Record) -> Report:
-    return Report.model_validate_json((job.store.materialize(record) / "report.json").read_bytes())
+def read_report(store: Store, record: Record) -> Report:
+    return Report.model_validate_json((store.materialize(record) / "report.json").read_bytes())

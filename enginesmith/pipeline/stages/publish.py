@@ -17,7 +17,7 @@ def publish(job: Job) -> None:
     plan = job.plan
     if manifest := _reusable_release(job):
         job.note("publish", "cached")
-        _check_speed(job, manifest.details.benchmark)
+        _check_speed(job, manifest.benchmark)
     else:
         candidate = Candidate.of(job)
         validation = require_pass(job, candidate)
@@ -39,7 +39,7 @@ def publish(job: Job) -> None:
 def _reusable_release(job: Job) -> Manifest | None:
     manifest = standing_release(job)
     if manifest and job.options.forced_stages:
-        same_files = manifest.details.keys["validation"] == Candidate.of(job).validation_key
+        same_files = manifest.keys["validation"] == Candidate.of(job).validation_key
         return manifest if same_files else None
     return manifest
 
@@ -52,7 +52,7 @@ def _new_release(job: Job, candidate: Candidate, validation: Record) -> Manifest
     timings = stage_timings(job, validate=validation, benchmark=measured)
 
     def render(out: Path) -> Made:
-        write_staged_report(read_report(job, validation), timings, out)
+        write_staged_report(read_report(job.store, validation), timings, out)
         return Made()
 
     report_key = stage_key({"validation": validation.content, "timings": timings})
@@ -103,7 +103,7 @@ def _check_speed(job: Job, measured: dict[str, Any] | None) -> None:
     from enginesmith.bench import BenchResult, check_speed
 
     current = job.registry.current(plan.name, job.options.channel, plan.target)
-    baseline = current and current.details.benchmark
+    baseline = current and current.benchmark
     with job.stage("benchmark"):
         check_speed(
             BenchResult.model_validate(measured),

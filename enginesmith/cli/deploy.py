@@ -1,0 +1,51 @@
+"""`deploy`."""
+
+from typing import Annotated
+
+import typer
+
+from enginesmith.cli.output import JsonOption, print_json, stdout
+from enginesmith.fleet.connection import check_connection
+
+app = typer.Typer()
+
+
+@app.command()
+def deploy(
+    gpu_pool: Annotated[
+        list[str] | None, typer.Option(help="A pool that builds; repeat for more. Default: a100.")
+    ] = None,
+    recipes: Annotated[
+        str | None, typer.Option(help="The folder of recipes, as CPU workers see it.")
+    ] = None,
+    store: Annotated[
+        str | None, typer.Option(help="The store. Default: each CPU worker's ENGINESMITH_STORE.")
+    ] = None,
+    cron: Annotated[str, typer.Option(help="When every recipe is checked.")] = "0 2 * * *",
+    timezone: str = "UTC",
+    concurrency: Annotated[
+        int | None, typer.Option(min=1, help="How many recipes that run works on at once.")
+    ] = None,
+    notify: Annotated[
+        str | None, typer.Option(help="A block to tell, such as slack-webhook/engines.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Register the deployments with a Prefect server. Missing pools become process pools."""
+    check_connection()
+    from enginesmith.flows.deployments import deployments, register
+
+    wanted = deployments(
+        gpu_pool or ["a100"],
+        cron,
+        timezone,
+        recipes=recipes,
+        store=store,
+        concurrency=concurrency,
+        notify=notify,
+    )
+    register(wanted)
+    if as_json:
+        print_json({"deployments": {str(deployment): deployment.pool for deployment in wanted}})
+    else:
+        stdout.print("\n".join(f"{deployment} runs on {deployment.pool}" for deployment in wanted))

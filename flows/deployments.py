@@ -1,0 +1,104 @@
+"""Registers the flows with a Prefect server. prefect.yaml describes the same by hand."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from importlib import resources
+from typing import Any
+
+import yaml
+from prefect import Flow, get_client
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.actions import DeploymentScheduleCreate, WorkPoolCreate
+from prefect.client.schemas.schedules import CronSchedule
+from prefect.events.schemas.automations import AutomationCore
+from prefect.exceptions import ObjectNotFound
+from prefect.workers.process import ProcessWorker
+from pydantic import ValidationError
+
+from enginesmith.errors import InputError
+from enginesmith.fleet.connection import HEARTBEAT
+from enginesmith.fleet.placement import CPU_POOL
+from enginesmith.flows.build import build_engine
+from enginesmith.flows.nightly import rebuild_all
+from enginesmith.flows.steps import run_step
+
+
+@dataclass(frozen=True)
+class Deployment:
+    flow: Flow[..., Any]
+    name: str
+    pool: str
+    parameters: dict[str, Any] = field(default_factory=dict)
+    schedule: CronSchedule | None = None
+
+    @property
+    def entrypoint(self) -> str:
+        return f"{self.flow.fn.__module__}.{self.flow.fn.__name__}"
+
+    def __str__(self) -> str:
+        return f"{self.flow.name}/{self.name}"
+
+
+def deployments(
+    gpu_pools: Sequence[str], cron: str, timezone: str, **parameters: Any
+) -> list[Deployment]:
+    """`parameters` are defaults for whichever flows take them."""
+    try:
+        schedule = CronSchedule(cron=cron, timezone=timezone)
+    except ValidationError as error:
+        raise InputError(f"The schedule is not valid: {error.errors()[0]['msg']}") from None
+
+    def defaults(flow: Flow[..., Any]) -> dict[str, Any]:
+        given = {name: value for name, value in parameters.items() if value is not None}
+        taken = given.keys() & flow.parameters.properties.keys()
+        return {"use_pools": True, **{name: given[name] for name in taken}}
+
+    return [
+        Deployment(build_engine, "default", CPU_POOL, defaults(build_engine)),
+        Deployment(rebuild_all, "nightly", CPU_POOL, defaults(rebuild_all), schedule),
+        *(Deployment(run_step, pool, pool) for pool in dict.fromkeys([CPU_POOL, *gpu_pools])),
+    ]
+
+
+def register(wanted: Sequence[Deployment]) -> None:
+    with get_client(sync_client=True) as client:
+        for deployment in wanted:
+            _ensure_pool(client, deployment.pool)
+            _create(client, deployment)
+        _ensure_automation(client)
+
+
+def _ensure_pool(client: SyncPrefectClient, name: str) -> None:
+    try:
+        client.read_work_pool(name)
+    except ObjectNotFound:
+        template = ProcessWorker.get_default_base_job_template()
+        client.create_work_pool(
+            WorkPoolCreate(name=name, type="process", base_job_template=template)
+        )
+
+
+def _create(client: SyncPrefectClient, deployment: Deployment) -> None:
+    flow, schedule = deployment.flow, deployment.schedule
+    client.create_deployment(
+        flow_id=client.create_flow(flow),
+        name=deployment.name,
+        description=(flow.description or "").partition("\n")[0],
+        entrypoint=deployment.entrypoint,
+        pull_steps=[],
+        work_pool_name=deployment.pool,
+        job_variables={"env": HEARTBEAT},
+        parameters=deployment.parameters,
+        parameter_openapi_schema=flow.parameters.model_dump_for_openapi(),
+        enforce_parameter_schema=True,
+        schedules=[DeploymentScheduleCreate(schedule=schedule)] if schedule else [],
+    )
+
+
+def _ensure_automation(client: SyncPrefectClient) -> None:
+    text = resources.files("enginesmith.fleet").joinpath("crashed-runs.yaml").read_text()
+    automation = AutomationCore.model_validate(yaml.safe_load(text))
+    if existing := client.read_automations_by_name(automation.name):
+        client.update_automation(existing[0].id, automation)
+    else:
+        client.create_automation(automation)

@@ -1,0 +1,1 @@
+"""What runs enginesmith as a fleet."""

@@ -1,0 +1,1 @@
+../enginesmith/fleet/crashed-runs.yaml

@@ -1,0 +1,61 @@
+"""Runs the real flow in this process, so that tests share one Prefect server and one import."""
+
+import os
+from contextlib import contextmanager
+
+import pytest
+import yaml
+
+from enginesmith.fleet.temporary_server import temporary_server
+from enginesmith.pipeline.job import Options
+from enginesmith.pipeline.start import start_job
+from enginesmith.recipe import load_recipe
+from enginesmith.store import open_store
+
+QUICK_GATE = {"runtimes": ["cpp"], "suite": "none", "prompts": ["Hello there", "Is the sky blue?"]}
+
+
+@pytest.fixture(scope="session")
+def _prefect_settings(tmp_path_factory):
+    before = dict(os.environ)
+    with temporary_server(tmp_path_factory.mktemp("prefect-server")) as wait_until_ready:
+        from prefect.settings import Settings
+
+        settings = Settings()
+        wait_until_ready()
+        # Commands that other tests start must not find this server.
+        os.environ.clear()
+        os.environ.update(before)
+        yield settings
+
+
+@pytest.fixture
+def prefect_server(_prefect_settings):
+    from prefect.context import SettingsContext, get_settings_context
+
+    with SettingsContext(profile=get_settings_context().profile, settings=_prefect_settings):
+        yield
+
+
+def write_recipe(folder, model, name="tiny", **keys):
+    """Float16 at TP 2, the shape whose compiled blocks the tests share."""
+    recipe = {"name": name, "model": str(model), "dtype": "float16", "tp_size": 2}
+    recipe |= {"validate": QUICK_GATE} | keys
+    path = folder / f"{name}.yaml"
+    path.write_text(yaml.safe_dump(recipe, allow_unicode=True), encoding="utf-8")
+    return path
+
+
+@contextmanager
+def planned(recipe, store=None, **options):
+    opened = open_store(store)
+    with opened.pins():
+        yield start_job(load_recipe(recipe), opened, Options(**options))
+
+
+def run_build(recipe, store=None, **options):
+    from enginesmith.flows.build import build_planned
+
+    with planned(recipe, store, **options) as job:
+        build_planned(job)
+    return job
