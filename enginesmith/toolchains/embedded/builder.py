@@ -28,10 +28,11 @@ logger = logging.getLogger(__name__)
 _COMPILER = "enginesmith.toolchains.embedded.compiler"
 _COMPILE_SECONDS = 3600
 # Left alone, the compiler uses all that this CPU has, which may be more than the target names.
+# So does its "avx512", which takes in AMX where it finds it.
 _INSTRUCTIONS = {
     "cpu-x86-64": {"TORCHINDUCTOR_CPP_MARCH": "x86-64", "ATEN_CPU_CAPABILITY": "default"},
     "cpu-x86-64-v3": {"TORCHINDUCTOR_CPP_MARCH": "x86-64-v3", "ATEN_CPU_CAPABILITY": "avx2"},
-    "cpu-x86-64-v4": {"TORCHINDUCTOR_CPP_MARCH": "x86-64-v4", "ATEN_CPU_CAPABILITY": "avx512"},
+    "cpu-x86-64-v4": {"TORCHINDUCTOR_CPP_MARCH": "x86-64-v4", "ATEN_CPU_CAPABILITY": "avx2"},
 }
 
 

@@ -44,7 +44,11 @@ def resolve_flags(
     draft_tokens: int = 0,
 ) -> tuple[dict[str, Any], list[str]]:
     """The flags that shape the engine, with every default filled in, and warnings."""
-    given, warnings = interpret_flags(read_flags(written))
+    flags = read_flags(written)
+    if type(output := flags.get("max_output_len")) is int and "max_input_len" not in flags:
+        # trtllm-build's default prompt length may leave no room in a small model's context.
+        flags["max_input_len"] = max(1, min(EVERY_FLAG["max_input_len"].default, context - output))
+    given, warnings = interpret_flags(flags)
     ignored = [
         name for name in given if name not in _MEANINGFUL and EVERY_FLAG[name].touches_engine
     ]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from enginesmith.errors import StageError
 from enginesmith.toolchains.embedded.blocks import Attention, Mlp, Projection, rms_norm
 from enginesmith.toolchains.embedded.collectives import Collectives
 from enginesmith.toolchains.embedded.config import BLOCKS, Shape
@@ -29,7 +30,11 @@ def compiled_blocks(folder: Path, device: torch.device) -> list[Block]:
         # The public loader first imports the whole compiler, which takes seconds in every rank.
         index = -1 if device.type == "cpu" else device.index
         path = str(folder / f"{name}.pt2")
-        loader = torch._C._aoti.AOTIModelPackageLoader(path, "model", False, 1, index)
+        try:
+            loader = torch._C._aoti.AOTIModelPackageLoader(path, "model", False, 1, index)
+        except RuntimeError as error:
+            reason = str(error).partition("\n")[0]
+            raise StageError(f"Cannot load {path}: {reason}. Fetch or build it again.") from None
         return lambda *inputs: loader.run(
             [tensor for x in inputs for tensor in (x if isinstance(x, Projection) else [x])]
         )

@@ -1,0 +1,127 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from enginesmith.errors import InputError, StageError
+from enginesmith.model.config import read_model
+from enginesmith.settings import load_settings
+from enginesmith.toolchains import load_toolchain
+from enginesmith.toolchains.engine import LoraCapacity, read_engine
+from enginesmith.toolchains.interface import BuildJob, EngineRequest
+from enginesmith.toolchains.runtime import Bundle, Request
+from enginesmith.toolchains.settings import ToolchainSettings
+from tests.support.engines import convert
+from tests.support.models import write_model
+
+pytestmark = pytest.mark.slow
+
+TOOLCHAIN = load_toolchain(ToolchainSettings())
+BATCHES = [[Request(id="one", prompt_ids=(5, 6), max_new_tokens=3)]]
+
+
+@pytest.fixture
+def job(tmp_path, tiny_bundle, monkeypatch):
+    """Another depth and other limits at tiny_bundle's widths, with a compiler that always fails."""
+    shutil.copytree(load_settings().tools_dir / "blocks", tmp_path / "tools" / "blocks")
+    monkeypatch.setenv("ENGINESMITH_TOOLS", str(tmp_path / "tools"))
+    monkeypatch.setenv("CXX", "false")
+    model = write_model(tmp_path / "model", num_hidden_layers=4, vocab_size=99)
+    request = EngineRequest(
+        model=read_model(model),
+        dtype="float16",
+        tp_size=2,
+        pp_size=2,
+        flags={"max_batch_size": 2},
+        lora=LoraCapacity(modules=("mlp_gate",), max_rank=4),
+        draft_tokens=3,
+    )
+    convert(tmp_path / "a checkpoint", model, request)
+    folders = [tmp_path / name for name in ("a checkpoint", "an engine", "scratch", "timing")]
+    return BuildJob(request, TOOLCHAIN.plan(request), *folders)
+
+
+def edited_copy(bundle, root, **changes):
+    shutil.copytree(bundle.engine_dir, root / "engine")
+    config = dict(bundle.engine.config)
+    config["built_for"] = config["built_for"] | changes.pop("built_for", {})
+    (root / "engine" / "config.json").write_text(json.dumps(config | changes))
+    return Bundle(root)
+
+
+def test_blocks_are_reused_and_the_engine_stands_alone(job, tmp_path):
+    TOOLCHAIN.build(job)
+    engine = read_engine(job.out)
+    assert (engine.toolchain, engine.version) == ("torch", TOOLCHAIN.target.version)
+    assert (engine.limits, engine.lora) == (job.plan.limits, job.request.lora)
+    assert (engine.world_size, engine.max_draft_len) == (4, 3)
+    assert (job.out / "rank3.safetensors").samefile(job.checkpoint_dir / "rank3.safetensors")
+    shutil.rmtree(job.checkpoint_dir)
+    shutil.rmtree(tmp_path / "tools")
+    job.out.rename(tmp_path / "engine")
+    recording = TOOLCHAIN.runtime("cpp").run(Bundle(tmp_path), BATCHES, tmp_path, 600)
+    assert len(recording.answers[0].output_ids) == 3
+
+
+def test_a_fresh_build_compiles_again(job):
+    with pytest.raises(StageError, match=r"(?s)compiler exited with status 1.*compiler"):
+        TOOLCHAIN.build(replace(job, fresh=True))
+    assert not job.out.exists()
+
+
+def test_a_damaged_cached_block_is_compiled_again(job, tmp_path):
+    for package in (tmp_path / "tools" / "blocks").glob("mlp-*.pt2"):
+        os.truncate(package, 1000)
+    with pytest.raises(StageError, match="compiler exited"):
+        TOOLCHAIN.build(job)
+
+
+def test_a_checkpoint_without_all_its_ranks_is_refused(job):
+    (job.checkpoint_dir / "rank2.safetensors").unlink()
+    with pytest.raises(InputError, match=r"lacks rank2\.safetensors"):
+        TOOLCHAIN.build(job)
+
+
+def test_the_planned_command_builds_the_same_engine(job, tmp_path):
+    by_hand = tmp_path / "by hand"
+    words = {"python": sys.executable, "CHECKPOINT_DIR": job.checkpoint_dir, "ENGINE_DIR": by_hand}
+    command = [words.get(word, word) for word in job.plan.command]
+    subprocess.run(command, check=True)
+    TOOLCHAIN.build(job)
+    assert {path.name: path.read_bytes() for path in by_hand.iterdir()} == {
+        path.name: path.read_bytes() for path in job.out.iterdir()
+    }
+    again = subprocess.run(command, capture_output=True, text=True)
+    assert again.returncode == 2
+    assert "already exists" in again.stderr
+
+
+@pytest.mark.parametrize(
+    ("built_for", "reason"),
+    [({"torch": "2.0.1"}, "built with torch 2.0.1, but"), ({"device": "A10G"}, "built for A10G")],
+)
+def test_code_for_another_library_or_device_is_not_loaded(tiny_bundle, tmp_path, built_for, reason):
+    bundle = edited_copy(tiny_bundle, tmp_path, built_for=built_for)
+    assert reason in TOOLCHAIN.runtime("cpp").run(bundle, BATCHES, tmp_path, 600).failure
+    assert TOOLCHAIN.runtime("python").run(bundle, BATCHES, tmp_path, 600).answers
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [({"format_version": 2}, "has format 2"), ({"toolchain": "tensorrt_llm"}, "TensorRT-LLM")],
+)
+def test_another_kind_of_engine_is_refused(tiny_bundle, tmp_path, changes, reason):
+    bundle = edited_copy(tiny_bundle, tmp_path, **changes)
+    assert reason in TOOLCHAIN.runtime("cpp").run(bundle, BATCHES, tmp_path, 600).failure
+
+
+def test_only_cpp_runs_the_compiled_blocks(tiny_bundle, tmp_path):
+    bundle = edited_copy(tiny_bundle, tmp_path)
+    os.truncate(bundle.engine_dir / "mlp.pt2", 1000)
+    for runtime in TOOLCHAIN.runtimes().values():
+        failure = runtime.run(bundle, BATCHES, tmp_path, 600).failure
+        assert ("mlp.pt2" in (failure or "")) == runtime.executes_engine, failure
