@@ -7,6 +7,7 @@ Each context manager holds while a runtime runs in this process, for example:
 
 import json
 import shutil
+import zipfile
 from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
@@ -14,7 +15,9 @@ from unittest import mock
 import numpy as np
 
 from enginesmith.lora.modules import BY_ID, BY_NAME
-from enginesmith.toolchains.embedded import adapters
+from enginesmith.lora.packed import read_packed
+from enginesmith.toolchains.embedded import adapters, runtime
+from enginesmith.toolchains.embedded.runtime import EmbeddedRuntime
 from enginesmith.toolchains.embedded.session import EngineSession
 from enginesmith.toolchains.runtime import Bundle, Runtime
 
@@ -28,9 +31,9 @@ _generate = EngineSession.generate
 class Faulty(Runtime):
     """A runtime that has a fault while it runs, and at no other time."""
 
-    def __init__(self, runtime, fault):
-        self.name, self.executes_engine = runtime.name, runtime.executes_engine
-        self._runtime, self._fault = runtime, fault
+    def __init__(self, healthy, fault):
+        self.name, self.executes_engine = healthy.name, healthy.executes_engine
+        self._runtime, self._fault = healthy, fault
 
     def run(self, *arguments):
         with self._fault():
@@ -45,7 +48,9 @@ def sliced_as_0_16(modules=ATTENTION + DOWN):
         stage_rows = config[:, 1] // shape.rank_layers == rank // tp
         right = _split(weights, config, shape, rank)
         pieces = []
-        for row, (id_, _, r), piece in zip(weights[stage_rows], config[stage_rows], right, strict=True):
+        for row, (id_, _, r), piece in zip(
+            weights[stage_rows], config[stage_rows], right, strict=True
+        ):
             name, hidden = BY_ID[id_].name, shape.hidden_size
             if name in modules:
                 inputs = shape.intermediate_size // tp if name in DOWN else hidden
@@ -90,7 +95,25 @@ def adapter_scaled(factor, *, module=None, layer=None):
 
 
 def weights_never_sent():
-    return mock.patch.object(EngineSession, "load_adapter", lambda *_: None)
+    return mock.patch.object(EngineSession, "load_adapter")
+
+
+def other_weights_sent(name):
+    """Every task id gets the arrays of the bundle's adapter `name`."""
+    return mock.patch.object(runtime, "read_packed", lambda path: read_packed(path.with_name(name)))
+
+
+def text_read_as_bytes():
+    """Tokenize each request's text with a byte tokenizer, and report the ids as used."""
+    run = EmbeddedRuntime.run
+
+    def read(request):
+        return request.model_copy(update={"prompt_ids": tuple(request.text.encode())})
+
+    def run_text(self, bundle, batches, *arguments):
+        return run(self, bundle, [list(map(read, batch)) for batch in batches], *arguments)
+
+    return mock.patch.object(EmbeddedRuntime, "run", run_text)
 
 
 def requests_changed(**changes):
@@ -143,10 +166,12 @@ def edited_weights(folder, rank=0):
 
 def link_against_another_library(engine_dir):
     """Make the compiled code need a function that the torch installed here does not export."""
-    libraries = list(engine_dir.rglob("*.so"))
-    assert libraries
-    for path in libraries:
-        code = path.read_bytes()
-        assert b"aoti_torch_get_data_ptr" in code
-        path.unlink()
-        path.write_bytes(code.replace(b"aoti_torch_get_data_ptr", b"aoti_torch_get_data_pv2"))
+    for package in engine_dir.glob("*.pt2"):
+        with zipfile.ZipFile(package) as archive:
+            members = {name: archive.read(name) for name in archive.namelist()}
+        package.unlink()  # it may be a link to another engine's
+        with zipfile.ZipFile(package, "w") as archive:
+            for name, data in members.items():
+                if name.endswith(".so"):
+                    data = data.replace(b"aoti_torch_get_data_ptr\0", b"aoti_torch_get_data_pv2\0")
+                archive.writestr(name, data)

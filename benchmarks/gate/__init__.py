@@ -1,0 +1,1 @@
+"""The gate's record on SmolLM2-135M-Instruct: `python -m benchmarks.gate`."""
