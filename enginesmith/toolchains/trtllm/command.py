@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from enginesmith.errors import InputError
-from enginesmith.toolchains.flags.table import Series, flags_of
+from enginesmith.toolchains.flags.table import KNOWN_FLAGS, Series, flags_of
 from enginesmith.toolchains.interface import EnginePlan
 from enginesmith.toolchains.trtllm.environment import Installation
 from enginesmith.toolchains.trtllm.resolution import Resolution, as_builder_input
@@ -54,6 +54,17 @@ def fit_to_builder(plan: EnginePlan, installed: Installation) -> list[str]:
             )
             arguments += _words(name, value)
     return arguments
+
+
+def table_differences(installed: Installation) -> list[str]:
+    table = flags_of(series_of(installed.version))
+    found = [f"it also has {name}" for name in installed.flags if name not in KNOWN_FLAGS]
+    for name, ours in table.items():
+        if (theirs := installed.flags.get(name)) is None:
+            found.append(f"it lacks {name}")
+        elif theirs.default not in (None, ours.default):
+            found.append(f"{name} defaults to {theirs.default}, not {ours.default}")
+    return found
 
 
 def differences(flags: Mapping[str, Any], build_config: Mapping[str, Any]) -> list[str]:

@@ -41,7 +41,7 @@ def modules_at_risk(
         (
             model.num_kv_heads < tp_size,
             ["attn_k", "attn_v"],
-            f"no runtime duplicates an adapter's {model.num_kv_heads} KV heads over {tp_size} ranks",
+            f"no runtime copies an adapter's {model.num_kv_heads} KV heads to {tp_size} ranks",
         ),
     ]
     return {

@@ -36,6 +36,7 @@ def builder_flags() -> dict[str, Any]:
             "choices": [str(choice) for choice in action.choices or ()],
         }
         for action in parse_arguments()._actions
+        if action.dest != "help"
     }
 
 

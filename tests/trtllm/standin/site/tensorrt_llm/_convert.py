@@ -33,8 +33,8 @@ class Converted:
     def __init__(self, folder, dtype, mapping, quant_config):
         assert mapping.world_size == mapping.tp_size, "the stand-in converts without PP"
         hf = json.loads(Path(folder, "config.json").read_text())
-        assert "auto_map" not in hf, "upstream would run the repository's code"
-        assert not list(Path(folder).glob("*.py")), "upstream would run the repository's code"
+        code = [p for p in Path(folder).glob("*config.json") if "auto_map" in p.read_text()]
+        assert not [*code, *Path(folder).glob("*.py")], "upstream would run the repository's code"
         self.mapping, self.algorithm, self.source = mapping, quant_config.quant_algo, {}
         for path in Path(folder).glob("*.safetensors"):
             self.source |= _arrays.load(path.read_bytes())

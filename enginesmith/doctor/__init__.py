@@ -1,0 +1,1 @@
+"""What this machine can build and run, and whether a fetched release will load on it."""

@@ -1,0 +1,102 @@
+"""Examines this machine: its hardware, both toolchains, Triton and the store."""
+
+import os
+import shutil
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from enginesmith import serving
+from enginesmith.doctor.findings import Finding, attempt, missing
+from enginesmith.errors import InputError
+from enginesmith.machine import Gpu, ToolchainName, installed_version, local_cpu_levels, local_gpus
+from enginesmith.settings import load_settings
+from enginesmith.store import layout
+from enginesmith.store.disk import show_size
+from enginesmith.store.locations import open_backend
+from enginesmith.toolchains.embedded.builder import find_compiler, torch_build
+from enginesmith.toolchains.trtllm.command import table_differences
+from enginesmith.toolchains.trtllm.environment import known_pythons, probe
+from enginesmith.toolchains.trtllm.launch import mpi_prefix
+from enginesmith.toolchains.trtllm.native import compile_command
+from enginesmith.toolchains.trtllm.versions import series_of, supported_version
+
+
+def examine_machine(store: str | None = None) -> list[Finding]:
+    settings, gpus = load_settings(), local_gpus()
+    return [
+        Finding(subject="CPU", status="ok", detail=local_cpu_levels()[-1]),
+        Finding(subject="GPU", status="ok", detail=_describe_gpus(gpus))
+        if gpus
+        else missing("GPU", "NVML reports none. tensorrt_llm needs one; torch does not."),
+        attempt("work area", lambda: _describe_folder(settings.home)),
+        attempt("store", lambda: _describe_store(store or settings.store_location)),
+        attempt("pipeline", lambda: f"plan and build, with Prefect {require('prefect')}"),
+        attempt("torch", lambda: require("torch") and f"{torch_build()}; runtimes python, cpp"),
+        attempt("torch: compiler", find_compiler),
+        triton_finding("torch: triton", "torch"),
+        *_tensorrt_llm(),
+    ]
+
+
+def require(package: str) -> str:
+    if version := installed_version(package):
+        return version
+    raise InputError(f"{package} is not installed. Run: pip install 'enginesmith[pipeline]'")
+
+
+def triton_finding(subject: str, toolchain: ToolchainName) -> Finding:
+    if obstacle := serving.available(toolchain):
+        return missing(subject, obstacle)
+    return Finding(subject=subject, status="ok", detail="can validate and serve")
+
+
+def _tensorrt_llm() -> Iterator[Finding]:
+    if not (versions := known_pythons()):
+        yield missing(
+            "tensorrt_llm",
+            "Recipes for it can be planned here but not built. On a GPU worker, set "
+            'ENGINESMITH_TRTLLM_PYTHONS=\'{"1.2.1": "/path/to/bin/python"}\'.',
+        )
+        return
+    for version in versions:
+        yield from _one_version(version)
+    yield attempt("tensorrt_llm: mpirun", lambda: mpi_prefix()[0])
+    yield triton_finding("tensorrt_llm: triton", "tensorrt_llm")
+
+
+def _one_version(version: str) -> Iterator[Finding]:
+    subject = f"tensorrt_llm {version}"
+    try:
+        installed = probe(supported_version(version))
+    except InputError as error:
+        yield missing(subject, error)
+        return
+    runtimes = "python, cpp" + (", pytorch" if series_of(version) >= (1, 0) else "")
+    yield Finding(
+        subject=subject,
+        status="ok",
+        detail=f"{installed.python}; TensorRT {installed.tensorrt}, CUDA {installed.cuda}; "
+        f"{_describe_gpus(installed.gpus)}; runtimes {runtimes}",
+    )
+    if differences := table_differences(installed):
+        detail = f"Its trtllm-build differs from the flag table: {'; '.join(differences)}."
+        yield Finding(subject=f"{subject}: flags", status="note", detail=detail)
+    yield attempt(f"{subject}: executor", lambda: f"compiles with {compile_command(installed)[0]}")
+
+
+def _describe_gpus(gpus: Iterable[Gpu]) -> str:
+    counts = Counter((gpu.name, gpu.driver) for gpu in gpus)
+    return ", ".join(f"{n} x {name} (driver {driver})" for (name, driver), n in counts.items())
+
+
+def _describe_folder(folder: Path) -> str:
+    existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
+        raise InputError(f"{existing} is not a writable folder. Set ENGINESMITH_HOME to one.")
+    return f"{folder}, {show_size(shutil.disk_usage(existing).free)} free"
+
+
+def _describe_store(location: str) -> str:
+    backend = open_backend(location)
+    return f"{backend.location}; names published: {len(backend.folders(layout.NAMES))}"
