@@ -19,8 +19,7 @@ def served_limits(engine: EngineInfo, chunked_context: bool = False) -> Limits:
     if engine.toolchain == "tensorrt_llm":
         max_seq_len -= engine.max_draft_len  # the builder added this much room for drafts
         if _plugins(engine).get("context_fmha", True):
-            room = limits.max_num_tokens - engine.max_draft_len
-            max_input_len = max_seq_len if chunked_context else room
+            max_input_len = max_seq_len if chunked_context else limits.max_num_tokens
     max_input_len = min(max_input_len, max_seq_len - 1)
     return limits.model_copy(update={"max_input_len": max_input_len, "max_seq_len": max_seq_len})
 
@@ -32,6 +31,7 @@ def backend_parameters(
     beams = engine.config["build_config"].get("max_beam_width", 1)
     can_reuse = bool(_plugins(engine).get("use_paged_context_fmha"))
     wants_reuse = with_draft if settings.kv_cache_reuse is None else settings.kv_cache_reuse
+    wants_reuse |= engine.max_draft_len > 0  # such an engine does not load without it
     fraction = settings.kv_cache_fraction or (0.4 if with_draft else 0.9)
     parameters: dict[str, Any] = {
         "gpt_model_type": "inflight_fused_batching",

@@ -1,5 +1,6 @@
 """The command that starts Triton on a repository: alone, as a leader, or as an orchestrator."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,15 +8,18 @@ from enginesmith.errors import InputError
 from enginesmith.serving.installation import embedded_triton, image_tritonserver, obstacle
 from enginesmith.toolchains.engine import read_engine
 from enginesmith.toolchains.runtime import Bundle
+from enginesmith.toolchains.trtllm.launch import mpi_prefix
 
 EXIT_SECONDS = 5
 _MOST_THREADS = 512
+_ENGINE_ONLY = ("--model-control-mode=explicit", "--load-model=tensorrt_llm")
+_NO_POOLS = ("--pinned-memory-pool-byte-size=0", "--enable-peer-access=false")
 
 
 @dataclass(frozen=True)
 class Launch:
     command: list[str]
-    env: dict[str, str | None]
+    env: Mapping[str, str | None]
 
 
 def plan_launch(
@@ -44,24 +48,17 @@ def plan_launch(
         command, env = embedded_triton(scratch)
         return Launch([*command, *options(), "--pinned-memory-pool-byte-size=0"], env)
 
-    from enginesmith.toolchains.trtllm.launch import mpi_prefix
-
     if not (server := str(image_tritonserver() or "")):
         raise InputError(obstacle(engine.toolchain))
     draft_ranks = read_engine(bundle.draft_dir).world_size if bundle.draft_dir else 0
     if draft_ranks and max(draft_ranks, engine.world_size) > 1:
         # Two engines cannot share MPI's one world, so the server spawns the ranks of each.
-        env = {"TRTLLM_ORCHESTRATOR": "1", "TRTLLM_ORCHESTRATOR_SPAWN_PROCESSES": "1"}
-        prefix = mpi_prefix()
-        return Launch([*prefix, "-n", "1", server, *options(), *_NO_POOLS], env)
+        spawning = {"TRTLLM_ORCHESTRATOR": "1", "TRTLLM_ORCHESTRATOR_SPAWN_PROCESSES": "1"}
+        return Launch([*mpi_prefix(1), server, *options(), *_NO_POOLS], spawning)
     command = [server, *options()]
     if engine.world_size > 1:
-        command = [*mpi_prefix(), "-n", "1", *command]
+        command = [*mpi_prefix(1), *command]
         # The other ranks never finish loading the engine, so only rank 0 listens.
         for rank in range(1, engine.world_size):
             command += [":", "-n", "1", server, *options(rank), *_ENGINE_ONLY]
     return Launch(command, {"TRTLLM_ORCHESTRATOR": None})
-
-
-_ENGINE_ONLY = ("--model-control-mode=explicit", "--load-model=tensorrt_llm")
-_NO_POOLS = ("--pinned-memory-pool-byte-size=0", "--enable-peer-access=false")

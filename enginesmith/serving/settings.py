@@ -63,7 +63,8 @@ def check_serving(
     if settings.cached_adapters and request.lora is None and not plan.flags.get("lora_plugin"):
         warnings.append("serving.cached_adapters has no effect: the engine takes no adapters.")
     if target.toolchain == "tensorrt_llm":
-        return warnings + _check_backend(settings, plan, has_draft)
+        _check_backend(settings, plan, has_draft)
+        return warnings
     defaults = ServingSettings()
     unused = [name for name in _BACKEND_ONLY if getattr(settings, name) != getattr(defaults, name)]
     if unused:
@@ -71,7 +72,7 @@ def check_serving(
     return warnings
 
 
-def _check_backend(settings: ServingSettings, plan: EnginePlan, has_draft: bool) -> list[str]:
+def _check_backend(settings: ServingSettings, plan: EnginePlan, has_draft: bool) -> None:
     def is_off(flag: str) -> bool:
         return flag in plan.flags and plan.flags[flag] in (None, False, "disable")
 
@@ -100,9 +101,8 @@ def _check_backend(settings: ServingSettings, plan: EnginePlan, has_draft: bool)
             f"serving.kv_cache_fraction is {settings.kv_cache_fraction}, but the target and its "
             "draft share a GPU and each takes that much. Set it below 0.5."
         )
-    if has_draft and settings.kv_cache_reuse is False:
-        return ["With serving.kv_cache_reuse off, every draft round reads the whole prompt again."]
-    return []
+    if (has_draft or plan.flags.get("max_draft_len")) and settings.kv_cache_reuse is False:
+        raise InputError("A draft needs the KV cache reused. Remove serving.kv_cache_reuse.")
 
 
 def code_digest() -> str:
