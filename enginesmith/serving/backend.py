@@ -49,7 +49,7 @@ def backend_parameters(
     if Version(engine.version).release >= (0, 19):  # these must exist, even if empty
         parameters |= dict.fromkeys(_GUIDED_DECODING_KEYS, "")
     if engine.lora:
-        host_bytes = cached_adapters * _adapter_bytes(engine)
+        host_bytes = cached_adapters * adapter_bytes(engine)
         parameters |= {
             "lora_cache_max_adapter_size": engine.lora.max_rank,
             "lora_cache_optimal_adapter_size": min(engine.lora.max_rank, _OPTIMAL_ADAPTER_RANK),
@@ -63,7 +63,7 @@ def _plugins(engine: EngineInfo) -> dict[str, Any]:
     return engine.config["build_config"].get("plugin_config") or {}
 
 
-def _adapter_bytes(engine: EngineInfo) -> int:
+def adapter_bytes(engine: EngineInfo) -> int:
     """An upper bound on one adapter in the host cache: every module as wide as the widest.
 
     Modules are stored in whole slots, which can waste nearly as much again.
