@@ -6,8 +6,6 @@ import shutil
 from dataclasses import asdict
 from pathlib import Path
 
-from packaging.version import Version
-
 from enginesmith.bench.dataset import Sample
 from enginesmith.bench.result import Latency, Measurement
 from enginesmith.errors import StageError
@@ -16,7 +14,7 @@ from enginesmith.processes import run_process
 from enginesmith.serving.backend import adapter_bytes
 from enginesmith.toolchains.runtime import Bundle
 from enginesmith.toolchains.trtllm.environment import find_python
-from enginesmith.toolchains.trtllm.explanations import explain
+from enginesmith.toolchains.trtllm.explanations import explain, last_lines
 from enginesmith.toolchains.trtllm.launch import mpi_command
 
 PROGRAM = "gptManagerBenchmark"
@@ -36,8 +34,7 @@ def measure(
 ) -> Measurement:
     """The bundle's adapters must be named by their task ids."""
     dataset, results = bundle.root / "dataset.json", bundle.root / "results.csv"
-    # 0.9 needs `delay`; later versions ignore it.
-    write_json(dataset, {"metadata": {}, "samples": [{**asdict(s), "delay": 0} for s in samples]})
+    write_json(dataset, {"metadata": {}, "samples": [asdict(sample) for sample in samples]})
     options = {"dataset": dataset, "output_csv": results, **_options(bundle)}
     command = [str(program), *(f"--{name}={value}" for name, value in options.items())]
     errors: list[str] = []
@@ -49,8 +46,8 @@ def measure(
         on_line=lambda line: errors.append(line) if "[TensorRT-LLM][ERROR]" in line else None,
     )
     if outcome.failure:
-        raise StageError(explain(PROGRAM, outcome))
-    # It exits normally after failed requests, and 0.9 counts them nowhere but in its log.
+        raise StageError(f"{explain(PROGRAM, outcome)}\n{last_lines(outcome.log_tail, 10)}")
+    # It exits normally after failed requests, and those that send the weights are not counted.
     if errors:
         raise StageError(f"{PROGRAM} logged {len(errors)} errors. The first: {errors[0]}")
     return _read_results(results, len(samples))
@@ -58,12 +55,15 @@ def measure(
 
 def _options(bundle: Bundle) -> dict[str, object]:
     engine = bundle.engine
-    options: dict[str, object] = {"engine_dir": bundle.engine_dir, "type": "IFB", "eos_id": -1}
-    if Version(engine.version).release >= (0, 10):
+    options: dict[str, object] = {
+        "engine_dir": bundle.engine_dir,
+        "type": "inflight",
+        "eos_id": -1,
         # Otherwise all requests are sent at once, and latency is mostly time in the queue.
-        options["concurrency"] = engine.limits.max_batch_size
-        if engine.attention_window and engine.attention_window < engine.limits.max_seq_len:
-            options["max_attention_window"] = engine.attention_window
+        "concurrency": engine.limits.max_batch_size,
+    }
+    if engine.attention_window and engine.attention_window < engine.limits.max_seq_len:
+        options["max_attention_window"] = engine.attention_window
     if engine.lora:
         # Weights are sent once, before the run, so the host cache must keep every adapter.
         # The device needs those of one batch. Even with none, each must have room for one.
@@ -80,7 +80,7 @@ def _options(bundle: Bundle) -> dict[str, object]:
 def _read_results(path: Path, sent: int) -> Measurement:
     try:
         [row] = csv.DictReader(path.read_text().splitlines())
-        answered, failed = int(row["num_samples"]), int(row.get("num_error_samples", 0))
+        answered, failed = int(row["num_samples"]), int(row["num_error_samples"])
         if failed or answered != sent:
             raise StageError(
                 f"The benchmark failed: {PROGRAM} answered {answered} of {sent} requests and "

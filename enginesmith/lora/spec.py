@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from enginesmith.errors import InputError
@@ -117,6 +118,11 @@ def _setting(config: Fields, name: str, overrides: str, path: str) -> tuple[Fiel
     """Where this module's value is: under the first pattern that matches, else at `name`."""
     patterns = config.section(overrides)
     for pattern in patterns.values:
-        if re.match(rf"(.*\.)?({pattern})$", path):
+        if _as_ending(pattern).match(path):
             return patterns, pattern
     return config, name
+
+
+@lru_cache(maxsize=8192)  # a pattern for each module of a large model overflows re's own cache
+def _as_ending(pattern: str) -> re.Pattern[str]:
+    return re.compile(rf"(.*\.)?({pattern})$")

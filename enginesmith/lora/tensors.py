@@ -33,7 +33,8 @@ class Update:
 
     def delta_rows(self, start: int, stop: int) -> Array:
         with np.errstate(all="ignore"):
-            return np.matmul(self._scaled_b(start, stop), cast(read_rows(self.a), "float32"))
+            delta: Array = self._scaled_b(start, stop) @ cast(read_rows(self.a), "float32")
+        return delta
 
     def _scaled_b(self, start: int = 0, stop: int | None = None) -> Array:
         with np.errstate(all="ignore"):
@@ -56,7 +57,7 @@ def read_updates(folder: Path, model: ModelSpec) -> list[Update]:
                 f"and output head. {MERGE_FIRST} If they were not trained, save the adapter with "
                 "save_embedding_layers=False."
             )
-    expected = {}
+    expected: dict[str, tuple[int, ...]] = {}
     for target in targets:
         outputs, inputs = target.module.shape(model)
         a, b = peft_keys(target.layer, target.module)

@@ -55,7 +55,7 @@ def _read_rope(config: Fields, name: str, max_positions: int) -> Rope:
         return base, None
     scaling: dict[str, Any] = {key: rope.number(key) for key in ROPE_SCALINGS[kind]}
     if kind != "llama3":
-        return base, {**scaling, "type": kind, "rope_type": kind}  # 0.9 reads only `type`
+        return base, {**scaling, "type": kind, "rope_type": kind}
     if scaling["high_freq_factor"] < scaling["low_freq_factor"]:
         raise rope.expected("high_freq_factor", "at least low_freq_factor")
     original = rope.count(_ORIGINAL_LENGTH, max_positions)

@@ -100,8 +100,8 @@ def _refuse_remote_code(config: Fields, model_type: str) -> None:
     # Many repositories keep a copy of code that transformers has since taken in. Under one of our
     # families' names, though, it is a variant that transformers would silently take for the family.
     transformers = find_spec("transformers")
-    models = Path(transformers.origin).with_name("models") if transformers else None
-    built_in = {path.name for path in models.iterdir()} if models else set()
+    folders = (transformers and transformers.submodule_search_locations) or ()
+    built_in = {path.name for folder in folders for path in Path(folder).glob("models/*")}
     if model_type in ARCHITECTURES or model_type.replace("-", "_") not in built_in:
         raise config.refusal(
             "auto_map",

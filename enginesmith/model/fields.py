@@ -25,7 +25,7 @@ class Fields:
     def count(self, name: str, default: int | None = None, most: int = MAX_SIZE) -> int:
         value = self.get(name, default)
         if type(value) is not int or not 1 <= value <= most:
-            raise self.expected(name, f"a whole number from 1 to {most:,}")
+            raise self.expected(name, f"a whole number from 1 to {most:,}, in bare digits")
         return value
 
     def number(self, name: str, default: float | None = None) -> float:

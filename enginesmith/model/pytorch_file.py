@@ -57,7 +57,7 @@ class _Unpickler(pickle.Unpickler):
                 return OrderedDict
             case "torch._utils", "_rebuild_tensor_v2":
                 return lambda storage, first, shape, strides, *_: _View(
-                    storage, *sizes([first]), sizes(shape), sizes(strides)
+                    storage, sizes([first])[0], sizes(shape), sizes(strides)
                 )
             case "torch._utils", "_rebuild_parameter":
                 return lambda view, *_: view
