@@ -59,7 +59,7 @@ def serve(
 def _stop(*_: object) -> None:
     # A second signal must not interrupt the cleaning up that the first one starts.
     for number in _STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+        signal.signal(number, lambda *_: None)
     raise KeyboardInterrupt
 
 

@@ -53,7 +53,7 @@ class Configs:
     @cached_property
     def _signatures(self) -> Signatures:
         embedded = self.engine.toolchain == "torch"
-        return Signatures(None if embedded else Version(self.engine.version))
+        return Signatures(signatures.EMBEDDED_VERSION if embedded else Version(self.engine.version))
 
     @property
     def _tokenizer(self) -> dict[str, str]:

@@ -4,7 +4,6 @@ import http.client
 import json
 import re
 import socket
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -16,11 +15,11 @@ from enginesmith.errors import InputError, StageError
 from enginesmith.processes import Child, describe_exit
 from enginesmith.serving.launch import EXIT_SECONDS, plan_launch
 from enginesmith.serving.paths import render_repository
+from enginesmith.serving.scratch import scratch_folder
 from enginesmith.toolchains.runtime import Bundle
 
 LOOPBACK = "127.0.0.1"
 _REACHED_AT = {"0.0.0.0": LOOPBACK, "::": "::1"}
-_SHARED_MEMORY = Path("/dev/shm")
 _GRACE_SECONDS = EXIT_SECONDS + 15
 
 
@@ -123,11 +122,7 @@ def serve(
     repository = repository or _repository_of(bundle)
     http_port, grpc_port = _ports(host, http_port, grpc_port)
     with ExitStack() as stack:
-        folder = tempfile.TemporaryDirectory(
-            prefix="enginesmith_triton_", dir=_plain_temp_dir(), ignore_cleanup_errors=True
-        )
-        scratch = Path(stack.enter_context(folder))
-        stack.callback(_remove_shared_memory, scratch.name)
+        scratch = stack.enter_context(scratch_folder())
         render_repository(repository, scratch / "models", bundle.root)
         launch = plan_launch(bundle, scratch / "models", scratch, host, http_port, grpc_port)
         child = Child(
@@ -174,15 +169,3 @@ def _ports(host: str, http_port: int | None, grpc_port: int | None) -> tuple[int
             with suppress(InputError, OverflowError):
                 return first, bind(http_port + 1)
         return first, bind(grpc_port)
-
-
-def _plain_temp_dir() -> str:
-    """Triton starts its Python models through a shell, with their paths unquoted."""
-    folder = tempfile.gettempdir()
-    return folder if re.fullmatch(r"[\w./-]{1,40}", folder, re.ASCII) else "/tmp"
-
-
-def _remove_shared_memory(prefix: str) -> None:
-    """A Python model that crashed or was killed leaves its file behind."""
-    for path in _SHARED_MEMORY.glob(f"{prefix}_*"):
-        path.unlink(missing_ok=True)

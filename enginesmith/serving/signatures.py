@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 
 from packaging.version import Version
 
-_NEWEST = Version("1.2")
+EMBEDDED_VERSION = Version("1.2")
+"""The embedded engine model has this version's tensors."""
 
 
 @dataclass(frozen=True)
@@ -131,11 +132,11 @@ _BLS_INPUTS = [*_each("INT32", "num_draft_tokens via_ensemble"), Tensor("use_dra
 
 
 class Signatures:
-    """The tensors that depend on the backend: a TensorRT-LLM version, or None for our own."""
+    """The tensors that depend on TensorRT-LLM's version."""
 
-    def __init__(self, backend: Version | None) -> None:
+    def __init__(self, version: Version) -> None:
         def existing(tensors: list[Tensor]) -> list[Tensor]:
-            return [tensor for tensor in tensors if tensor.exists_in(backend or _NEWEST)]
+            return [tensor for tensor in tensors if tensor.exists_in(version)]
 
         pairs = [
             (name, option)
@@ -145,7 +146,7 @@ class Signatures:
         options = dict(pairs)
         self.option_names = [(name, option.name) for name, option in pairs]
         """Each client's name with the engine's."""
-        self.reports = existing(_REPORTS) if backend else []
+        self.reports = existing(_REPORTS)
         self.engine_inputs = existing(ENGINE_INPUTS)
         self.engine_outputs = [*_IDS, _BATCH_INDEX, *self.reports]
         self.ensemble_inputs = _TEXT_INPUTS + [replace(t, name=n) for n, t in options.items()]

@@ -207,7 +207,7 @@ def test_a_stream_joins_to_the_whole_answer(server, model):
     events = stream(server, model, **fields)
     assert len(events) > 4
     assert "".join(e["text_output"] for e in events) == ask(server, **fields)["text_output"]
-    assert [e["finish_reason"] for e in events] == [""] * (len(events) - 1) + ["length"]
+    assert [e.get("finish_reason") for e in events] == [None] * (len(events) - 1) + ["length"]
 
 
 def test_a_grpc_batch_streams_each_row(server):
@@ -225,6 +225,20 @@ def test_a_grpc_batch_streams_each_row(server):
         )
     whole = [ask(server, text_input=t, max_tokens=n) for t, n in [("abc", 3), ("de", 5)]]
     assert texts == [reply["text_output"] for reply in whole]
+
+
+def test_a_client_that_hangs_up_frees_the_engine(server):
+    def decoded_pieces():
+        with open_url(f"{server.url}/v2/models/postprocessing/stats") as response:
+            return json.load(response)["model_stats"][0]["inference_count"]
+
+    before = decoded_pieces()
+    inputs = {"text_input": [b"a"], "max_tokens": [500], "end_id": [-1], "stream": [True]}
+    types = {"text_input": object, "stream": bool}
+    arrays = {name: np.array([row], types.get(name, np.int32)) for name, row in inputs.items()}
+    grpc_stream(server.grpc_address, "tensorrt_llm_bls", hang_up=True, **arrays)
+    ask(server, max_tokens=1)  # waits for the engine to finish its batch
+    assert decoded_pieces() - before < 400
 
 
 def test_only_bls_speculates_and_the_answer_is_the_targets(server, expected):
@@ -251,6 +265,6 @@ def test_after_a_rank_dies_the_engine_restarts_with_its_adapters(server, bundle,
     family = psutil.Process(server.child.process.pid).children(recursive=True)
     [*_, rank] = (process for process in family if str(bundle.engine_dir) in process.cmdline())
     rank.kill()
-    with pytest.raises(RequestRefused, match="(?i)rank"):
+    with pytest.raises(RequestRefused, match=r"(?i)rank"):
         ask(server, max_tokens=1)
     assert ask(server, adapter="task4", max_tokens=4)["ids"] == expected["task4"][:4]

@@ -71,7 +71,7 @@ def stream(server, model="ensemble", **fields):
         return [json.loads(line[6:]) for line in response if line.startswith(b"data: ")]
 
 
-def grpc_stream(address, model, **arrays):
+def grpc_stream(address, model, hang_up=False, **arrays):
     """The results of one request on a gRPC stream. Raises the server's error."""
     import tritonclient.grpc as grpc
     from tritonclient.utils import np_to_triton_dtype
@@ -93,6 +93,9 @@ def grpc_stream(address, model, **arrays):
                 raise result
             if result.get_response().outputs:
                 results.append(result)
+            if hang_up:
+                client.stop_stream(cancel_requests=True)
+                return results
             if result.get_response().parameters["triton_final_response"].bool_param:
                 return results
 

@@ -28,7 +28,7 @@ class TritonPythonModel:
                 reply.fail(error)
                 continue
             for index, row in enumerate(rows):
-                self._threads.submit(self._answer, row, index, reply)
+                self._threads.submit(self._answer, row, index if len(rows) > 1 else None, reply)
 
     def finalize(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
@@ -45,13 +45,14 @@ class TritonPythonModel:
                 "batch. Build it with `serving: {streaming: true}`."
             )
 
-    def _answer(self, row: Arrays, index: int, reply: "_Reply") -> None:
+    def _answer(self, row: Arrays, index: int | None, reply: "_Reply") -> None:
         try:
             finished = []
             with closing(self._generator.answer(row)) as pieces:
                 for outputs in pieces:
-                    outputs["batch_index"] = int32([[index]])
-                    if scalar(outputs, "finish_reason"):
+                    if index is not None:
+                        outputs["batch_index"] = int32([[index]])
+                    if "finish_reason" in outputs:
                         finished.append(outputs)
                     elif not reply.send(outputs):
                         break

@@ -166,7 +166,8 @@ class _Writer:
                 yield self._outputs(reply, [texts[index].add(new)], new, "")
         for index, ids in sequences.items():
             rest, reason = texts[index].add([], last=True), self._finish_reason(ids)
-            yield self._outputs({"sequence_index": int32([[index]])}, [rest], [], reason)
+            which = {"sequence_index": int32([[index]])} if len(sequences) > 1 else {}
+            yield self._outputs(which, [rest], [], reason)
 
     def _without_end(self, ids: list[int]) -> list[int]:
         """The engine drops its one end id, but keeps those that it knows as stop words."""
@@ -187,12 +188,15 @@ class _Writer:
         return "end"
 
     def _outputs(self, reply: Arrays, texts: list[str], ids: list[int], reason: str) -> Arrays:
-        return {name: reply[name] for name in self._relayed if name in reply} | {
-            "text_output": strings(texts),
-            "finish_reason": strings([reason]),
-            "input_token_ids": int32([self._prompt if self._return_ids and reason else []]),
-            "output_token_ids": int32([ids if self._return_ids else []]),
-        }
+        outputs = {name: reply[name] for name in self._relayed if name in reply}
+        outputs["text_output"] = strings(texts)
+        if reason:
+            outputs["finish_reason"] = strings([reason])
+        if self._return_ids:
+            outputs["output_token_ids"] = int32([ids])
+        if self._return_ids and reason:
+            outputs["input_token_ids"] = int32([self._prompt])
+        return outputs
 
 
 def _beams(reply: Arrays) -> list[list[int]]:

@@ -22,6 +22,9 @@ _TYPE_CODE_OFFSET, _DL_UINT, _DL_BFLOAT = 20, 1, 4
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+_set_destructor = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)(
+    ("PyCapsule_SetDestructor", ctypes.pythonapi)
+)
 
 
 def _retyped(capsule: Any, code: int) -> Any:
@@ -54,7 +57,10 @@ def _view(tensor: Any) -> Any:
 
 def _tensor(name: str, array: Array) -> Any:
     if array.dtype == np.uint16:
-        return pb_utils.Tensor.from_dlpack(name, _retyped(array.__dlpack__(), _DL_BFLOAT))
+        capsule = _retyped(array.__dlpack__(), _DL_BFLOAT)
+        # Triton frees the memory, and marks the capsule in a way that NumPy's destructor chokes on.
+        _set_destructor(capsule, None)
+        return pb_utils.Tensor.from_dlpack(name, capsule)
     return pb_utils.Tensor(name, array)
 
 
