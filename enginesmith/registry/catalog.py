@@ -11,6 +11,7 @@ from pydantic import AwareDatetime, BaseModel
 
 from enginesmith.errors import InputError, did_you_mean
 from enginesmith.machine import Target
+from enginesmith.registry.manifest import Manifest
 from enginesmith.registry.references import Reference, short
 from enginesmith.store.documents import Document
 from enginesmith.values import Name, Value
@@ -19,7 +20,7 @@ Outcome = Literal["moved", "unchanged", "held", "superseded"]
 Action = Literal["build", "scheduled", "promote", "rollback"]
 
 
-class Revocation(Value):
+class Revocation(Document):
     reason: str
     at: AwareDatetime
     by: str
@@ -32,6 +33,16 @@ class Release(Value):
     created_at: AwareDatetime
     size: int
     revoked: Revocation | None = None
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> "Release":
+        return cls(
+            id=manifest.id,
+            key=manifest.key,
+            target=manifest.target,
+            created_at=manifest.created_at,
+            size=manifest.size,
+        )
 
 
 class Move(Value):

@@ -3,7 +3,7 @@
 import getpass
 import hashlib
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from typing import Any, TypeVar
@@ -46,8 +46,12 @@ class Registry:
         return catalog
 
     def catalogs(self) -> list[Catalog]:
-        found = in_parallel(self.catalog, self._backend.folders(layout.NAMES))
-        return [catalog for catalog in found if catalog.releases]
+        def read(name: str) -> Catalog | None:
+            blob = self._backend.read(layout.catalog(name))
+            return self._decode(name, blob) if blob else None
+
+        found = in_parallel(read, self._backend.folders(layout.NAMES))
+        return [catalog for catalog in found if catalog and catalog.releases]
 
     def manifest(self, name: str, release_id: str) -> Manifest:
         key = layout.manifest(name, release_id)
@@ -132,19 +136,33 @@ class Registry:
         check_channel(channel)
         return self.change(name, lambda catalog: catalog.move(channel, move, as_of))
 
-    def promote(self, name: str, release_id: str, channel: str) -> Outcome:
-        return self._point(name, check_channel(channel), release_id, "promote")
+    def promote(self, name: str, release_ids: Sequence[str], channel: str) -> list[Outcome]:
+        """Point a channel at releases of different targets: at all of them, or at none."""
+        check_channel(channel)
+        with self.store.pins():
+            moves = [self._move(self._sound(name, each).id, "promote") for each in release_ids]
+            return self.change(name, lambda c: [c.move(channel, move, move.at) for move in moves])
 
-    def rollback(self, name: str, channel: str, target: Target) -> Release:
-        """Go back one release, and hold off scheduled runs until a person moves the channel."""
+    def rollback(self, name: str, channel: str, from_id: str) -> Release:
+        """Go back from a channel's release, and hold off scheduled runs until a person moves it."""
         catalog = self.existing_catalog(name)
+        target = catalog.release(from_id).target
         pointer = catalog.pointer(channel, target)
         if not pointer or not (release := catalog.rollback_target(pointer)):
             raise InputError(
-                f"{name}@{channel} has no earlier release for {target} that is not revoked. "
+                f"{name}@{channel} has no earlier release for {target} to go back to. "
                 f"Choose one from `enginesmith list {name}` and promote it."
             )
-        self._point(name, channel, release.id, "rollback", leaving=(target, pointer.release))
+
+        def go_back(catalog: Catalog) -> None:
+            now = catalog.pointer(channel, target)
+            if now and now.release != from_id and move not in now.history:
+                raise InputError(f"{name}@{channel} was just moved by someone else. Look again.")
+            catalog.move(channel, move, move.at)
+
+        with self.store.pins():
+            move = self._move(self._sound(name, release.id).id, "rollback")
+            self.change(name, go_back)
         return release
 
     def revoke(self, name: str, release_id: str, reason: str) -> Revocation:
@@ -159,7 +177,10 @@ class Registry:
             catalog.releases[index] = release.model_copy(update={"revoked": revoked})
             return revoked
 
-        return self.change(name, mark)
+        revoked = self.change(name, mark)
+        # A second copy, so that a catalog rebuilt after damage still blocks the release.
+        self._backend.write(layout.revocation(name, release_id), revoked.encode())
+        return revoked
 
     def change(self, name: str, edit: Callable[[Catalog], _Result]) -> _Result:
         """Apply `edit` to the name's catalog, again if someone else changed it meanwhile."""
@@ -173,58 +194,32 @@ class Registry:
         update(self._backend, layout.catalog(check_name(name, "name")), edited)
         return results[-1]
 
-    def _point(
-        self,
-        name: str,
-        channel: str,
-        release_id: str,
-        action: Action,
-        leaving: tuple[Target, str] | None = None,
-    ) -> Outcome:
+    def _sound(self, name: str, release_id: str) -> Release:
+        """The release, if a channel may point at it."""
         catalog = self.existing_catalog(name)
         release = catalog.release(release_id)
         catalog.check_not_revoked(release)
-        move = self._move(release.id, action)
-
-        def point(catalog: Catalog) -> Outcome:
-            pointer = catalog.pointer(channel, leaving[0]) if leaving else None
-            if leaving and pointer and pointer.release not in (leaving[1], release.id):
-                raise InputError(f"{name}@{channel} was just moved by someone else. Look again.")
-            return catalog.move(channel, move, move.at)
-
-        with self.store.pins():
-            if not self._whole(self.manifest(name, release.id)):
-                raise IntegrityError(
-                    f"{name}@{short(release.id)} has missing or damaged files, so no channel may "
-                    f"point at it. `enginesmith verify {name}@{short(release.id)}` lists them."
-                )
-            return self.change(name, point)
+        if not self._whole(self.manifest(name, release.id)):
+            raise IntegrityError(
+                f"{name}@{short(release.id)} has missing or damaged files, so no channel may "
+                f"point at it. `enginesmith verify {name}@{short(release.id)}` lists them."
+            )
+        return release
 
     def _commit(self, manifest: Manifest, replaces: Release | None) -> Manifest:
         def add(catalog: Catalog) -> str:
             catalog.check_toolchain(manifest.target.toolchain)
             current = catalog.with_key(manifest.key)
             if current and (replaces is None or current.id != replaces.id):
-                return current.id  # a concurrent run published this key first
-            catalog.releases.append(
-                Release(
-                    id=manifest.id,
-                    key=manifest.key,
-                    target=manifest.target,
-                    created_at=manifest.created_at,
-                    size=manifest.size,
-                )
-            )
+                return current.id  # a concurrent run published this key first; gc takes ours
+            catalog.releases.append(Release.of(manifest))
             return manifest.id
 
         key = layout.manifest(manifest.name, manifest.id)
         self.store.pin(key)
         self._backend.write(key, manifest.encode())
         winner = self.change(manifest.name, add)
-        if winner == manifest.id:
-            return manifest
-        self._backend.delete([key])
-        return self.manifest(manifest.name, winner)
+        return manifest if winner == manifest.id else self.manifest(manifest.name, winner)
 
     def _whole(self, manifest: Manifest) -> bool:
         prefixes = {manifest.prefix(part): part.files for part in manifest.parts.values()}

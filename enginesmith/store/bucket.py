@@ -93,8 +93,6 @@ class BucketBackend(Backend):
                 raise StageError(f"Cannot delete {failure['Key']}: {failure['Message']}")
 
     def stream(self, key: str, offset: int, length: int) -> Generator[memoryview, None, None]:
-        if not length:
-            return
         with self._errors(key):
             span = f"bytes={offset}-{offset + length - 1}"
             response = self._client.get_object(**self._at(key), Range=span)
@@ -116,12 +114,14 @@ class BucketBackend(Backend):
     def drop_abandoned_uploads(self) -> None:
         paginator = self._client.get_paginator("list_multipart_uploads")
         with self._errors(""):
-            for page in paginator.paginate(Bucket=self._bucket, Prefix=self._prefix):
-                for upload in page.get("Uploads", []):
-                    if self.now() - upload["Initiated"].timestamp() > ABANDONED_SECONDS:
-                        self._client.abort_multipart_upload(
-                            Bucket=self._bucket, Key=upload["Key"], UploadId=upload["UploadId"]
-                        )
+            pages = paginator.paginate(Bucket=self._bucket, Prefix=self._prefix)
+            uploads = [upload for page in pages for upload in page.get("Uploads", [])]
+        for upload in uploads:
+            if self.now() - upload["Initiated"].timestamp() > ABANDONED_SECONDS:
+                with self._errors(""), suppress(self._client.exceptions.NoSuchUpload):
+                    self._client.abort_multipart_upload(
+                        Bucket=self._bucket, Key=upload["Key"], UploadId=upload["UploadId"]
+                    )
 
     def clock_offset(self) -> float:
         if self._offset is None:

@@ -13,8 +13,16 @@ def catalog(name: str) -> str:
     return f"{NAMES}{name}/catalog.json"
 
 
+def manifests(name: str) -> str:
+    return f"{NAMES}{name}/manifests/"
+
+
 def manifest(name: str, release_id: str) -> str:
-    return f"{NAMES}{name}/manifests/{release_id}.json"
+    return f"{manifests(name)}{release_id}.json"
+
+
+def revocation(name: str, release_id: str) -> str:
+    return f"{NAMES}{name}/revocations/{release_id}.json"
 
 
 def parts(name: str | None) -> str:

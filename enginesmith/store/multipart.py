@@ -2,6 +2,7 @@
 
 import base64
 import threading
+import uuid
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from blake3 import blake3
+from botocore.exceptions import ClientError
 
 from enginesmith.errors import EnginesmithError, StageError
 from enginesmith.hashing import CHUNK_BYTES, FileDigest
@@ -128,18 +130,32 @@ class Uploader:
     ) -> Iterator[dict[str, Any]]:
         """Completes with `parts` on success; otherwise aborts, as unfinished parts are billed."""
         upload: dict[str, Any] = {"Bucket": self._bucket, "Key": key}
+        mark = {"upload": uuid.uuid4().hex}
         with s3_errors(self._url(key)):
-            started = self._client.create_multipart_upload(**upload, **options)
+            started = self._client.create_multipart_upload(**upload, **options, Metadata=mark)
         upload["UploadId"] = started["UploadId"]
         try:
             yield upload
             listed: Any = [{"PartNumber": number, **parts[number]} for number in sorted(parts)]
             with s3_errors(self._url(key)):
-                self._client.complete_multipart_upload(**upload, MultipartUpload={"Parts": listed})
+                try:
+                    self._client.complete_multipart_upload(
+                        **upload, MultipartUpload={"Parts": listed}
+                    )
+                except ClientError:
+                    # When the answer to a completion is lost, its retry finds no upload.
+                    if not self._has_mark(key, mark):
+                        raise
         except BaseException:
             with suppress(EnginesmithError), s3_errors(self._url(key)):
                 self._client.abort_multipart_upload(**upload)
             raise
+
+    def _has_mark(self, key: str, mark: dict[str, str]) -> bool:
+        with suppress(ClientError):
+            found = self._client.head_object(Bucket=self._bucket, Key=key)["Metadata"]
+            return {name.lower(): value for name, value in found.items()} == mark
+        return False
 
     def _url(self, key: str) -> str:
         return f"s3://{self._bucket}/{key}"

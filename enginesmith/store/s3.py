@@ -3,11 +3,14 @@
 import http.client
 import re
 import ssl
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import boto3.session
+import botocore.loaders
+import botocore.session
 import urllib3.exceptions
 from botocore import exceptions
 from botocore.config import Config
@@ -19,6 +22,9 @@ from enginesmith.store.backend import THREADS, AccessError, ConflictError, Missi
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
+# Parsing S3's description is most of the cost of a client, so clients share it.
+_LOADER = botocore.loaders.create_loader()
+_CREATING = threading.Lock()
 _URL = re.compile(r"s3://([A-Za-z0-9._-]{3,255})(?:/(.*))?")
 _CONFLICTS = {"PreconditionFailed", "ConditionalRequestConflict"}
 _MISSING = {"NoSuchKey", "404", "InvalidRange"}
@@ -58,7 +64,7 @@ def split_url(url: str) -> tuple[str, str]:
 def s3_client() -> "S3Client":
     config = Config(
         connect_timeout=5,
-        read_timeout=60,
+        read_timeout=30,
         retries={"mode": "standard"},
         max_pool_connections=4 * THREADS,
         tcp_keepalive=True,
@@ -68,7 +74,10 @@ def s3_client() -> "S3Client":
         s3={"payload_signing_enabled": False},
     )
     try:
-        return boto3.session.Session().client("s3", config=config)
+        session = botocore.session.get_session()
+        session.register_component("data_loader", _LOADER)
+        with _CREATING:
+            return boto3.session.Session(botocore_session=session).client("s3", config=config)
     except (exceptions.BotoCoreError, ValueError) as error:
         raise InputError(f"The AWS settings are not usable: {redact(str(error))}") from None
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from blake3 import blake3
 
-from enginesmith.errors import IntegrityError
+from enginesmith.errors import IntegrityError, TransientError
 from enginesmith.hashing import CHUNK_BYTES, FileDigest
 from enginesmith.store.backend import BLOCK_BYTES, Backend
 from enginesmith.store.disk import check_room, clone
@@ -107,12 +107,23 @@ def _read_chunk(backend: Backend, key: str, chunk: _Chunk, descriptor: int | Non
 
 def _digest_chunk(backend: Backend, key: str, chunk: _Chunk, descriptor: int | None) -> str:
     hasher, position, end = blake3(), chunk.offset, chunk.offset + chunk.length
-    for attempt in retrying():  # a cut connection goes on from where it stopped
-        with attempt, closing(backend.stream(key, position, end - position)) as blocks:
-            for block in blocks:
-                hasher.update(block)
-                written = 0
-                while descriptor is not None and written < len(block):
-                    written += os.pwrite(descriptor, block[written:], position + written)
-                position += len(block)
+    while position < end:
+        for attempt in retrying():
+            start = position
+            with attempt, closing(backend.stream(key, start, end - start)) as blocks:
+                try:
+                    for block in blocks:
+                        hasher.update(block)
+                        if descriptor is not None:
+                            _write(descriptor, block, position)
+                        position += len(block)
+                except TransientError:
+                    if position == start:  # otherwise, go on from where the connection was cut
+                        raise
     return hasher.hexdigest()
+
+
+def _write(descriptor: int, block: memoryview, offset: int) -> None:
+    while block:
+        count = os.pwrite(descriptor, block, offset)
+        block, offset = block[count:], offset + count

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.environment import SAFE_ENVIRONMENT
+from tests.support.flaky_s3 import flaky_s3
 
 TOOLS = Path(__file__).parents[2] / ".tools" / "bin"
 
@@ -142,3 +143,11 @@ def folder_location(tmp_path):
 def store_location(request):
     """An empty store of each kind in turn."""
     return request.getfixturevalue(f"{request.param}_location")
+
+
+@pytest.fixture
+def flaky(minio, minio_location, monkeypatch):
+    """A proxy that can spoil requests; stores opened from now on reach MinIO through it."""
+    with flaky_s3(minio["AWS_ENDPOINT_URL"]) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        yield proxy

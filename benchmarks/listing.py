@@ -1,0 +1,69 @@
+"""How `list` grows with the number of releases, in a folder and on MinIO.
+
+python -m benchmarks.listing [--releases 2000] [--rounds 3] [--json]
+"""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+
+from benchmarks.measure import hardware, interleave, table
+from enginesmith.machine import Target
+from enginesmith.registry import Details, Registry
+from enginesmith.store import open_store
+from tests.support.s3 import find_tool, make_bucket, minio_server
+
+RELEASES_PER_NAME = 10
+DETAILS = Details(target=Target(toolchain="tensorrt_llm", version="1.2.1", gpu="A100-80GB"))
+
+
+def fill(location: str, releases: int) -> None:
+    """Publish releases with no files: `list` never looks at a release's files."""
+    registry = Registry(open_store(location))
+    for number in range(releases):
+        name = f"model-{number // RELEASES_PER_NAME}"
+        manifest = registry.publish(name, str(number), {}, DETAILS)
+        if number % RELEASES_PER_NAME == RELEASES_PER_NAME - 1:
+            registry.promote(name, [manifest.id], "latest")
+
+
+def time_listings(location: str, counts: list[int], rounds: int, settings: dict) -> dict:
+    commands = {}
+    for count in counts:
+        store = f"{location}/{count}"
+        fill(store, count)
+        command = [sys.executable, "-m", "enginesmith", "list", "--store", store]
+        commands[f"list, {count:,} releases"] = command
+    return interleave(commands, rounds=rounds, env=settings)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--releases", type=int, default=2000)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--json", action="store_true")
+    options = parser.parse_args()
+    if not find_tool("minio"):
+        sys.exit("This needs MinIO: run `make tools`.")
+    counts = [RELEASES_PER_NAME, options.releases // 4, options.releases]
+    with tempfile.TemporaryDirectory() as root, minio_server(Path(root, "minio")) as settings:
+        os.environ.update(settings, ENGINESMITH_HOME=f"{root}/home")
+        stores = {"folder": f"{root}/store", "MinIO": make_bucket(settings)}
+        found = {
+            kind: time_listings(location, counts, options.rounds, settings)
+            for kind, location in stores.items()
+        }
+    if options.json:
+        print(json.dumps({"hardware": hardware(), **found}, indent=2, default=asdict))
+        return
+    print(f"{RELEASES_PER_NAME} releases a name, {hardware()}")
+    for kind, timings in found.items():
+        print(f"\n{kind}\n\n{table(timings)}")
+
+
+if __name__ == "__main__":
+    main()

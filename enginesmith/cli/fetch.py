@@ -1,0 +1,84 @@
+"""`enginesmith fetch`."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+
+from enginesmith.cli.output import JsonOption, StoreOption, print_json, stderr, stdout
+
+app = typer.Typer()
+
+
+@app.command()
+def fetch(
+    release: Annotated[str, typer.Argument(help="NAME, NAME@CHANNEL or NAME@RELEASE.")],
+    dest: Annotated[str, typer.Argument(help="A new or empty folder, or an earlier fetch.")],
+    gpu: Annotated[
+        str | None, typer.Option(help="The GPU it will run on. Default: this machine's.")
+    ] = None,
+    toolchain_version: Annotated[
+        str | None,
+        typer.Option(help="The TensorRT-LLM or torch it will run with. Default: the installed."),
+    ] = None,
+    serving_path: Annotated[
+        str | None, typer.Option(help="Where Triton will see DEST, if under another path.")
+    ] = None,
+    allow_stale: Annotated[
+        bool,
+        typer.Option("--allow-stale", help="If S3 is down, keep DEST's copy once it is verified."),
+    ] = False,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Download a release, verify every byte, and swap it into DEST."""
+    from enginesmith.fetching.fetch import fetch as fetch_release
+    from enginesmith.registry.references import short
+    from enginesmith.store.disk import show_size
+
+    with _progress_bar() as progress:
+        fetched = fetch_release(
+            release,
+            dest,
+            store=store,
+            gpu=gpu,
+            toolchain_version=toolchain_version,
+            serving_path=serving_path,
+            allow_stale=allow_stale,
+            progress=progress,
+        )
+    manifest = fetched.manifest
+    if as_json:
+        print_json(
+            {
+                "name": manifest.name,
+                "release": manifest.id,
+                "target": manifest.target.model_dump(),
+                "path": fetched.path,
+                "bytes": manifest.size,
+                "bytes_moved": fetched.bytes_moved,
+                "changed": fetched.changed,
+                "stale": fetched.stale,
+            }
+        )
+        return
+    stdout.print(
+        f"{fetched.path} {'now' if fetched.changed else 'already'} holds "
+        f"{manifest.name}@{short(manifest.id)} ({manifest.target}): "
+        f"{show_size(manifest.size)} verified, {show_size(fetched.bytes_moved)} downloaded."
+    )
+
+
+@contextmanager
+def _progress_bar() -> Iterator[Callable[[int, int], None] | None]:
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich import progress
+
+    columns = (progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn())
+    with progress.Progress(*columns, console=stderr, transient=True) as bar:
+        task = bar.add_task("", total=None)
+        yield lambda count, total: bar.update(task, advance=count, total=total)

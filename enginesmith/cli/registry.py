@@ -1,0 +1,234 @@
+"""`enginesmith list`, `show`, `promote`, `rollback`, `revoke`, `verify` and `gc`."""
+
+import sys
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from enginesmith.cli.output import JsonOption, StoreOption, print_json
+from enginesmith.errors import InputError, IntegrityError
+
+if TYPE_CHECKING:
+    from enginesmith.registry import Registry
+
+app = typer.Typer()
+
+ReleaseArgument = Annotated[str, typer.Argument(help="NAME, NAME@CHANNEL or NAME@RELEASE.")]
+GpuOption = Annotated[str | None, typer.Option(help="Of a channel's targets, only this GPU.")]
+VersionOption = Annotated[
+    str | None, typer.Option(help="Of a channel's targets, only this toolchain version.")
+]
+
+
+@app.command("list")
+def list_releases(
+    name: Annotated[str | None, typer.Argument(help="Default: every name.")] = None,
+    history: Annotated[
+        bool, typer.Option("--history", help="List the channels' moves instead.")
+    ] = False,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List releases and the channels that point at them."""
+    from enginesmith.registry import views
+
+    registry = _open(store)
+    catalogs = registry.catalogs() if name is None else [registry.existing_catalog(name)]
+    rows_of = views.history_of if history else views.releases_of
+    rows = [row for catalog in catalogs for row in rows_of(catalog)]
+    table = views.history_text(rows) if history else views.releases_text(rows)
+    nothing = [f"{registry.store.location} has no releases."]
+    _print(as_json, {"history" if history else "releases": rows}, table if catalogs else nothing)
+
+
+@app.command()
+def show(
+    release: ReleaseArgument,
+    other: Annotated[str | None, typer.Argument(help="A second release, to compare.")] = None,
+    gpu: GpuOption = None,
+    toolchain_version: VersionOption = None,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show where a release came from and what it cost, or how two differ."""
+    from enginesmith.registry import views
+    from enginesmith.registry.selection import select_one
+
+    registry = _open(store)
+    catalog, first = select_one(registry, release, gpu, toolchain_version)
+    manifest = registry.manifest(catalog.name, first.id)
+    if other is None:
+        shown = views.provenance(catalog, manifest)
+        _print(as_json, shown, views.provenance_text(shown))
+        return
+    catalog, second = select_one(registry, other, gpu, toolchain_version)
+    compared = views.comparison(manifest, registry.manifest(catalog.name, second.id))
+    _print(as_json, compared, views.comparison_text(compared))
+
+
+@app.command()
+def promote(
+    release: ReleaseArgument,
+    channel: Annotated[str, typer.Argument(help="The channel to point at it.")],
+    gpu: GpuOption = None,
+    toolchain_version: VersionOption = None,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Point a channel at a release, or at all that another channel holds."""
+    from enginesmith.registry.references import short
+    from enginesmith.registry.selection import select
+
+    registry = _open(store)
+    catalog, releases = select(registry, release, gpu, toolchain_version)
+    outcomes = registry.promote(catalog.name, [chosen.id for chosen in releases], channel)
+    moves = list(zip(releases, outcomes, strict=True))
+    rows = [{"release": r.id, "target": r.target.model_dump(), "outcome": how} for r, how in moves]
+    lines = [
+        f"{catalog.name}@{channel} {'now' if how == 'moved' else 'already'} points at "
+        f"{short(r.id)} for {r.target}."
+        for r, how in moves
+    ]
+    _print(as_json, {"name": catalog.name, "channel": channel, "releases": rows}, lines)
+
+
+@app.command()
+def rollback(
+    channel: Annotated[str, typer.Argument(help="NAME@CHANNEL, or NAME for its latest.")],
+    gpu: GpuOption = None,
+    toolchain_version: VersionOption = None,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Move a channel back one release. Scheduled runs leave it there until a person moves it."""
+    from enginesmith.registry.references import Reference, short
+    from enginesmith.registry.selection import select_one
+
+    reference = Reference.parse(channel)
+    if reference.is_release:
+        raise InputError(f"{reference} is a release. Name the channel to roll back: NAME@CHANNEL.")
+    registry = _open(store)
+    _, was = select_one(registry, channel, gpu, toolchain_version)
+    now = registry.rollback(reference.name, reference.selector, was.id)
+    document = {"name": reference.name, "channel": reference.selector, "was": was.id}
+    lines = [
+        f"{reference} went back from {short(was.id)} to {short(now.id)} for {now.target}.",
+        "Scheduled runs leave it there until someone promotes or builds to it.",
+    ]
+    _print(as_json, {**document, "release": now.id}, lines)
+
+
+@app.command()
+def revoke(
+    release: Annotated[str, typer.Argument(help="NAME@RELEASE or NAME@CHANNEL.")],
+    reason: Annotated[str, typer.Option(help="Shown to whoever tries to fetch it.")],
+    gpu: GpuOption = None,
+    toolchain_version: VersionOption = None,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Block a release from being fetched or promoted, for good."""
+    from enginesmith.registry.references import short
+    from enginesmith.registry.selection import select_one
+
+    if "@" not in release:
+        raise InputError("Revoking cannot be undone, so say which release: NAME@RELEASE.")
+    registry = _open(store)
+    catalog, chosen = select_one(registry, release, gpu, toolchain_version)
+    revoked = registry.revoke(catalog.name, chosen.id, reason)
+    channels = catalog.channels_at().get(chosen.id, [])
+    lines = [f"{catalog.name}@{short(chosen.id)} is revoked: {revoked.reason}"] + [
+        f"Fetching {catalog.name}@{channel} fails until you roll it back or promote to it."
+        for channel in channels
+    ]
+    document = {"name": catalog.name, "release": chosen.id, "channels": channels}
+    _print(as_json, {**document, "revoked": revoked.model_dump(mode="json")}, lines)
+
+
+@app.command()
+def verify(
+    release: Annotated[
+        str | None,
+        typer.Argument(help="NAME@CHANNEL, NAME@RELEASE or all of NAME. Default: every name."),
+    ] = None,
+    repair: Annotated[
+        bool, typer.Option("--repair", help="Rebuild NAME's catalog if it is damaged or gone.")
+    ] = False,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Read releases through and check every byte. The next build remakes what is damaged."""
+    from enginesmith.registry import verify as checks
+    from enginesmith.registry.references import short
+    from enginesmith.registry.selection import select_all
+
+    registry = _open(store)
+    if repair and release is None:
+        raise InputError("Say which name to repair: `enginesmith verify NAME --repair`.")
+    repaired = repair and checks.repair_catalog(registry, str(release).partition("@")[0])
+    findings = list(checks.verify(registry, select_all(registry, release)))
+    lines = ["Rebuilt the catalog. Its channels are lost: promote to each."] if repaired else []
+    for finding in findings:
+        verdict = "DAMAGED" if finding.problems else "ok"
+        lines += [f"{finding.name}@{short(finding.release)}  {verdict}"]
+        lines += [f"  {problem}" for problem in finding.problems]
+    damaged = sum(bool(finding.problems) for finding in findings)
+    document = {"passed": not damaged, "repaired": repaired, "releases": [*map(asdict, findings)]}
+    _print(as_json, document, lines or [f"{registry.store.location} has no releases."])
+    if damaged:
+        raise IntegrityError(f"Damaged: {damaged} of {len(findings)}. Build the recipe again.")
+
+
+@app.command()
+def gc(
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    keep: Annotated[
+        int, typer.Option(min=0, help="Keep this many newest releases per name and target.")
+    ] = 5,
+    keep_days: Annotated[
+        float, typer.Option(min=0, help="Keep releases made and cache entries used this recently.")
+    ] = 30,
+    grace_seconds: Annotated[
+        float, typer.Option(min=0, max=86400, help="The wait between marking and deleting.")
+    ] = 30,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Remove what no channel, rollback, running build or retention rule needs."""
+    from enginesmith.registry.gc import Retention, collect, find_garbage
+    from enginesmith.store.disk import show_size
+
+    registry, retention = _open(store), Retention(keep, keep_days)
+    if dry_run:
+        garbage = find_garbage(registry, retention)
+    else:
+        garbage = collect(registry, retention, grace_seconds)
+        registry.store.trim_work_area()
+    size = sum(entry.size for entry in garbage.entries)
+    found = {
+        "releases": garbage.releases,
+        "records": sorted(garbage.records),
+        "parts": sorted(garbage.parts),
+    }
+    lines = [f"{kind[:-1]:8}{place}" for kind, places in found.items() for place in places]
+    counts = ", ".join(f"{len(places)} {kind}" for kind, places in found.items())
+    lines.append(f"{'Would remove' if dry_run else 'Removed'} {counts}: {show_size(size)}.")
+    _print(as_json, {"dry_run": dry_run, **found, "bytes": size}, lines)
+
+
+def _open(store: str | None) -> "Registry":
+    from enginesmith.registry import Registry
+    from enginesmith.store import open_store
+
+    return Registry(open_store(store))
+
+
+def _print(as_json: bool, document: dict[str, Any], lines: Iterable[str]) -> None:
+    from enginesmith.registry.views import printable
+
+    if as_json:
+        print_json(document)
+    else:
+        sys.stdout.writelines(f"{printable(line)}\n" for line in lines)

@@ -1,0 +1,1 @@
+"""Bringing a release from the store to a folder on this machine."""

@@ -1,0 +1,133 @@
+"""Fetch: choose a release, verify every byte of it, and make it appear whole."""
+
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from enginesmith.errors import InputError, IntegrityError, TransientError
+from enginesmith.fetching.destination import Destination
+from enginesmith.fetching.staging import finish, stage_files
+from enginesmith.fetching.targets import Machine, check_loads, choose
+from enginesmith.registry import Manifest, Registry
+from enginesmith.registry.references import Reference, short
+from enginesmith.store import open_store
+from enginesmith.store.disk import disk_errors, remove
+from enginesmith.store.transfer import Progress
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Fetched:
+    path: Path
+    manifest: Manifest
+    bytes_moved: int
+    changed: bool
+    """False when DEST already held exactly this."""
+    stale: bool = False
+    """The store was out of reach, and this is the verified copy that DEST had."""
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
+def fetch(
+    release: str,
+    dest: str | os.PathLike[str],
+    *,
+    store: str | os.PathLike[str] | None = None,
+    gpu: str | None = None,
+    toolchain_version: str | None = None,
+    serving_path: str | os.PathLike[str] | None = None,
+    allow_stale: bool = False,
+    progress: Progress | None = None,
+) -> Fetched:
+    """Make `dest` a verified copy of NAME, NAME@CHANNEL or NAME@RELEASE. Only reads the store.
+
+    `gpu`, `toolchain_version` and `serving_path` describe where it will be served, if not here.
+    Raises a subclass of `enginesmith.errors.EnginesmithError`, leaving `dest` as it was.
+    """
+    reference = Reference.parse(release)
+    if not os.fspath(dest):
+        raise InputError("DEST is empty. Name the folder to fetch into.")
+    if serving_path is not None and not Path(serving_path).is_absolute():
+        raise InputError(f"The serving path {os.fspath(serving_path)!r} must start with /.")
+    here = Machine.detect(gpu, toolchain_version)
+    with disk_errors(os.fspath(dest)):
+        destination = Destination(Path(dest))
+        destination.check()
+        served_at = Path(serving_path or destination.path)
+        registry = Registry(open_store(None if store is None else os.fspath(store)))
+        try:
+            if (
+                allow_stale
+                and (root := registry.store.backend.local_path(""))
+                and not root.exists()
+            ):
+                raise TransientError(f"The store {root} is not there.")
+            return _fetch(registry, reference, here, destination, served_at, progress)
+        except TransientError as error:
+            if not allow_stale:
+                raise
+            return _keep_stale(reference, here, destination, served_at, error)
+
+
+def _resolve(registry: Registry, reference: Reference, here: Machine) -> Manifest:
+    catalog = registry.existing_catalog(reference.name)
+    release = choose(reference, catalog.candidates(reference), here)
+    catalog.check_not_revoked(release)
+    manifest = registry.manifest(reference.name, release.id)
+    check_loads(manifest, here)
+    return manifest
+
+
+def _fetch(
+    registry: Registry,
+    reference: Reference,
+    here: Machine,
+    dest: Destination,
+    served_at: Path,
+    progress: Progress | None,
+) -> Fetched:
+    _resolve(registry, reference, here)  # refuse before anything is written
+    with dest.locked():
+        manifest = _resolve(registry, reference, here)  # the channel may have moved meanwhile
+        try:
+            moved = stage_files(manifest, dest, registry.store.backend, progress)
+        except IntegrityError as error:
+            raise IntegrityError(
+                f"{error} {dest.path} is unchanged. To mend the release, its publisher runs "
+                f"`enginesmith verify {manifest.name}` and builds it again."
+            ) from None
+        changed = finish(manifest, dest, reference.selector, served_at)
+        remove(dest.downloads)
+    return Fetched(dest.path, manifest, moved, changed)
+
+
+def _keep_stale(
+    reference: Reference, here: Machine, dest: Destination, served_at: Path, outage: TransientError
+) -> Fetched:
+    def copy_in_dest() -> Manifest:
+        manifest, receipt = dest.manifest(), dest.receipt()
+        if (
+            manifest
+            and receipt
+            and (receipt.release, manifest.name) == (manifest.id, reference.name)
+        ):
+            by_id = reference.is_release and manifest.id.startswith(reference.selector)
+            if by_id or receipt.selector == reference.selector:
+                return manifest
+        raise TransientError(f"{outage} {dest.path} holds no earlier copy of {reference} to keep.")
+
+    copy_in_dest()
+    with dest.locked():
+        manifest = copy_in_dest()
+        check_loads(manifest, here)
+        try:
+            stage_files(manifest, dest, None, None)
+        except IntegrityError as error:
+            raise TransientError(f"{outage} The earlier copy cannot be kept: {error}") from None
+        changed = finish(manifest, dest, reference.selector, served_at)
+    log.warning("%s Keeping %s@%s, verified.", outage, manifest.name, short(manifest.id))
+    return Fetched(dest.path, manifest, 0, changed, stale=True)

@@ -1,0 +1,117 @@
+"""Which of a channel's releases this machine can load."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from packaging.version import InvalidVersion, Version
+
+from enginesmith import machine
+from enginesmith.errors import InputError
+from enginesmith.machine import CPU_LEVELS, GPUS, Target
+from enginesmith.registry.catalog import Release
+from enginesmith.registry.manifest import Manifest
+from enginesmith.registry.references import Reference, short
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Where the engine will run. What is not known is not compared."""
+
+    gpus: tuple[str, ...]
+    cpu_levels: tuple[str, ...]
+    versions: dict[str, str | None]
+    """Of each toolchain, and of `tensorrt`."""
+    stated_gpu: str | None = None
+    stated_version: str | None = None
+
+    @classmethod
+    def detect(cls, gpu: str | None = None, version: str | None = None) -> "Machine":
+        """This machine, or the one described, for a fetch that runs somewhere else."""
+        if gpu is not None:
+            gpu = next((name for name in GPUS if name.lower() == gpu.lower()), gpu)
+        names = ("torch", "tensorrt_llm", "tensorrt")
+        return cls(
+            gpus=() if gpu else tuple(dict.fromkeys(found.name for found in machine.local_gpus())),
+            cpu_levels=() if gpu else tuple(machine.local_cpu_levels()),
+            versions={} if version else {name: machine.installed_version(name) for name in names},
+            stated_gpu=gpu,
+            stated_version=version,
+        )
+
+    def devices(self, target: Target) -> tuple[str, ...]:
+        """What the target's device is compared with, the best last."""
+        if self.stated_gpu in CPU_LEVELS:
+            levels = list(CPU_LEVELS)
+            return tuple(levels[: levels.index(self.stated_gpu) + 1])
+        if self.stated_gpu:
+            return (self.stated_gpu,)
+        return self.cpu_levels if _is_cpu(target.gpu) else self.gpus
+
+    def objections(self, target: Target) -> list[str]:
+        found = []
+        if (devices := self.devices(target)) and target.gpu not in devices:
+            have = devices[-1] if _is_cpu(devices[-1]) else ", ".join(devices)
+            side = "you stated" if self.stated_gpu else "this machine has"
+            found.append(f"it is built for {target.gpu}, and {side} {have}")
+        version = self.stated_version or self.versions.get(target.toolchain)
+        if version and not _same_version(version, target.version):
+            side = "you stated" if self.stated_version else "this machine has"
+            found.append(f"it needs {target.toolchain} {target.version}, and {side} {version}")
+        return found
+
+
+def mismatches(manifest: Manifest, here: Machine) -> list[str]:
+    """Why the release will not load, each reason with both sides."""
+    found = here.objections(manifest.target)
+    built, installed = manifest.environment.get("tensorrt"), here.versions.get("tensorrt")
+    uses_tensorrt = manifest.target.toolchain == "tensorrt_llm"
+    if uses_tensorrt and built and installed and not _same_version(str(built), installed):
+        found.append(f"it needs TensorRT {built}, and this machine has {installed}")
+    return found
+
+
+def check_loads(manifest: Manifest, here: Machine) -> None:
+    if reasons := mismatches(manifest, here):
+        raise _refusal(f"{manifest.name}@{short(manifest.id)}", [(manifest.target, reasons)])
+
+
+def choose(reference: Reference, releases: Sequence[Release], here: Machine) -> Release:
+    fitting = [release for release in releases if not here.objections(release.target)]
+    if not fitting:
+        raise _refusal(str(reference), [(r.target, here.objections(r.target)) for r in releases])
+
+    def preference(release: Release) -> tuple[bool, int]:
+        devices, device = here.devices(release.target), release.target.gpu
+        if not devices:
+            return False, -1
+        return (False, devices.index(device)) if _is_cpu(device) else (True, 0)
+
+    top = max(map(preference, fitting))
+    best = [release for release in fitting if preference(release) == top]
+    version_known = here.stated_version or here.versions.get(best[0].target.toolchain)
+    if len(best) > 1 or (not version_known and len({r.target.version for r in fitting}) > 1):
+        targets = "; ".join(str(release.target) for release in fitting)
+        raise InputError(
+            f"{reference} has releases for several targets, and this machine does not tell which "
+            f"is meant: {targets}. State it with --gpu and --toolchain-version."
+        )
+    return best[0]
+
+
+def _refusal(what: str, reasons: Sequence[tuple[Target, list[str]]]) -> InputError:
+    lines = "".join(f"\n  {target}: {'; '.join(why)}" for target, why in reasons)
+    return InputError(
+        f"{what} will not load here.{lines}\nAsk its publisher for a matching build or, if it "
+        "will run elsewhere, describe that machine with --gpu and --toolchain-version."
+    )
+
+
+def _is_cpu(device: str) -> bool:
+    return device.startswith("cpu-")
+
+
+def _same_version(one: str, other: str) -> bool:
+    try:
+        return Version(Version(one).public) == Version(Version(other).public)
+    except InvalidVersion:
+        return one == other

@@ -1,0 +1,48 @@
+"""From what a person typed to the releases it means."""
+
+from enginesmith.errors import InputError
+from enginesmith.registry.catalog import Catalog, Release
+from enginesmith.registry.references import Reference, short
+from enginesmith.registry.registry import Registry
+
+
+def select(
+    registry: Registry, text: str, gpu: str | None = None, version: str | None = None
+) -> tuple[Catalog, list[Release]]:
+    reference = Reference.parse(text)
+    catalog = registry.existing_catalog(reference.name)
+    candidates = catalog.candidates(reference)
+    chosen = [
+        release
+        for release in candidates
+        if (gpu is None or gpu.lower() == release.target.gpu.lower())
+        and version in (None, release.target.version)
+    ]
+    if not chosen:
+        raise InputError(f"{reference} has no such target. It has:{_listed(candidates)}")
+    return catalog, chosen
+
+
+def select_one(
+    registry: Registry, text: str, gpu: str | None, version: str | None
+) -> tuple[Catalog, Release]:
+    catalog, chosen = select(registry, text, gpu, version)
+    if len(chosen) > 1:
+        raise InputError(
+            f"{text} has several targets. Choose with --gpu and --toolchain-version:"
+            + _listed(chosen)
+        )
+    return catalog, chosen[0]
+
+
+def select_all(registry: Registry, text: str | None) -> list[tuple[str, str]]:
+    """Names and ids: a reference's releases, or all that are not revoked of one name or all."""
+    if text is not None and "@" in text:
+        catalog, chosen = select(registry, text)
+        return [(catalog.name, release.id) for release in chosen]
+    catalogs = registry.catalogs() if text is None else [registry.existing_catalog(text)]
+    return [(c.name, release.id) for c in catalogs for release in c.releases if not release.revoked]
+
+
+def _listed(releases: list[Release]) -> str:
+    return "".join(f"\n  {short(release.id)}  {release.target}" for release in releases)

@@ -1,0 +1,196 @@
+"""Releases as `list` and `show` present them: a JSON document, and the same as text."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from enginesmith.machine import Target
+from enginesmith.registry.catalog import Catalog
+from enginesmith.registry.compare import changes, describe
+from enginesmith.registry.manifest import Manifest
+from enginesmith.registry.references import short
+from enginesmith.store.disk import show_size
+
+Json = dict[str, Any]
+
+_SECTIONS = (
+    "sources",
+    "recipe",
+    "limits",
+    "tokens",
+    "adapters",
+    "environment",
+    "validation",
+    "benchmark",
+    "keys",
+)
+_COMPARED = {"target", "inputs", *_SECTIONS} - {"keys"}
+
+
+def releases_of(catalog: Catalog) -> list[Json]:
+    """Newest first."""
+    channels = catalog.channels_at()
+    return [
+        {
+            "name": catalog.name,
+            "release": release.id,
+            **release.model_dump(mode="json", exclude={"id"}),
+            "channels": channels.get(release.id, []),
+        }
+        for release in reversed(catalog.releases)
+    ]
+
+
+def history_of(catalog: Catalog) -> list[Json]:
+    """Every move of every channel, oldest first."""
+    moves = [
+        (move, channel, pointer)
+        for channel, pointers in catalog.channels.items()
+        for pointer in pointers
+        for move in pointer.history
+    ]
+    return [
+        {
+            "name": catalog.name,
+            "channel": channel,
+            "target": pointer.target.model_dump(),
+            **move.model_dump(mode="json"),
+            "holds": pointer.held and move is pointer.history[-1],
+        }
+        for move, channel, pointer in sorted(moves, key=lambda found: found[0].at)
+    ]
+
+
+def provenance(catalog: Catalog, manifest: Manifest) -> Json:
+    revoked = catalog.release(manifest.id).revoked
+    return {
+        "name": manifest.name,
+        "release": manifest.id,
+        "channels": catalog.channels_at().get(manifest.id, []),
+        "revoked": revoked.model_dump(mode="json") if revoked else None,
+        "size": manifest.size,
+        **manifest.model_dump(mode="json", exclude={"parts"}),
+        "files": {
+            path: {"size": digest.size, "blake3": digest.blake3, "key": key}
+            for path, (key, digest) in manifest.files().items()
+        },
+        "history": [move for move in history_of(catalog) if move["release"] == manifest.id],
+    }
+
+
+def comparison(old: Manifest, new: Manifest) -> Json:
+    before, after = ({p: digest for p, (_, digest) in m.files().items()} for m in (old, new))
+    details = [manifest.model_dump(mode="json", include=_COMPARED) for manifest in (old, new)]
+    return {
+        "old": f"{old.name}@{old.id}",
+        "new": f"{new.name}@{new.id}",
+        "differences": [describe(*change) for change in changes(details[0], details[1])],
+        "files": {
+            "added": sorted(after.keys() - before.keys()),
+            "removed": sorted(before.keys() - after.keys()),
+            "changed": sorted(p for p in before.keys() & after.keys() if before[p] != after[p]),
+        },
+    }
+
+
+def releases_text(releases: Sequence[Json]) -> Iterator[str]:
+    rows = [
+        [
+            row["name"],
+            short(row["release"]),
+            _time(row["created_at"]),
+            str(Target(**row["target"])),
+            show_size(row["size"]),
+            ", ".join([*row["channels"], *(["REVOKED"] if row["revoked"] else [])]),
+        ]
+        for row in releases
+    ]
+    return _table([["NAME", "RELEASE", "CREATED (UTC)", "TARGET", "SIZE", "CHANNELS"], *rows])
+
+
+def history_text(moves: Sequence[Json]) -> Iterator[str]:
+    rows = [
+        [
+            _time(move["at"]),
+            f"{move['name']}@{move['channel']}",
+            short(move["release"]),
+            str(Target(**move["target"])),
+            move["by"],
+            move["action"] + (" (holds off scheduled runs)" if move["holds"] else ""),
+        ]
+        for move in moves
+    ]
+    return _table([["WHEN (UTC)", "CHANNEL", "RELEASE", "TARGET", "BY", "HOW"], *rows])
+
+
+def provenance_text(shown: Json) -> Iterator[str]:
+    yield f"{shown['name']}@{shown['release']}"
+    facts = [
+        ["target", str(Target(**shown["target"]))],
+        ["created", f"{_time(shown['created_at'])} UTC by {shown['created_by']}"],
+        ["channels", ", ".join(shown["channels"]) or "none"],
+        ["size", show_size(shown["size"])],
+        *(["warning", warning] for warning in shown["warnings"]),
+    ]
+    if revoked := shown["revoked"]:
+        facts.append(["REVOKED", f"{_time(revoked['at'])} by {revoked['by']}: {revoked['reason']}"])
+    yield from _indented(_table(facts))
+    for section in _SECTIONS:
+        yield from _section(section, _table(list(_flattened(shown[section] or {}))))
+    yield from _section("stages", _timings(shown["timings"]))
+    files = [[path, show_size(file["size"])] for path, file in sorted(shown["files"].items())]
+    yield from _section("files", _table(files))
+    yield from _section("history", history_text(shown["history"]) if shown["history"] else ())
+
+
+def comparison_text(compared: Json) -> Iterator[str]:
+    yield f"{compared['old']} ->"
+    yield compared["new"]
+    files = [[how, path] for how, paths in compared["files"].items() for path in paths]
+    yield from _section("differences", compared["differences"] or ["none"])
+    yield from _section("files", _table(files or [["the same"]]))
+
+
+def printable(line: str) -> str:
+    """Stored text must not drive the terminal."""
+    if line.isprintable():
+        return line
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)
+
+
+def _timings(timings: Mapping[str, Json]) -> Iterator[str]:
+    figures = {
+        stage: [float(timing.get(kind) or 0) for kind in ("wall_seconds", "gpu_seconds")]
+        for stage, timing in timings.items()
+    }
+    if figures:
+        figures["total"] = [sum(column) for column in zip(*figures.values(), strict=True)]
+        rows = [[stage, *(f"{s:.1f}" for s in seconds)] for stage, seconds in figures.items()]
+        yield from _table([["STAGE", "WALL SECONDS", "GPU SECONDS"], *rows])
+
+
+def _flattened(document: Mapping[str, Any], path: str = "") -> Iterator[list[str]]:
+    for key, value in document.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{path}{key}.")
+        elif value not in (None, []):
+            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            yield [path + key, text]
+
+
+def _section(title: str, lines: Iterable[str]) -> Iterator[str]:
+    if body := list(_indented(lines)):
+        yield from ("", title, *body)
+
+
+def _indented(lines: Iterable[str]) -> Iterator[str]:
+    return (f"  {line}" for line in lines)
+
+
+def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _time(stamp: str) -> str:
+    return stamp[:16].replace("T", " ")

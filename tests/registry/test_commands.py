@@ -1,0 +1,144 @@
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from enginesmith.cli.app import main
+from enginesmith.store import open_store
+from tests.support.cli import enginesmith
+from tests.support.releases import H100, flip_a_byte, publish
+
+
+@pytest.fixture
+def store(folder_location):
+    return open_store(folder_location)
+
+
+@pytest.fixture
+def run(store, monkeypatch, capsys, tmp_path):
+    """The command, in this process: its standard output, or its standard error when it fails."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("logging.Logger.addHandler", lambda *_: None)
+
+    def run(*arguments, expect=0):
+        monkeypatch.setattr(sys, "argv", ["enginesmith", *arguments, "--store", store.location])
+        with pytest.raises(SystemExit) as exited:
+            main()
+        output = capsys.readouterr()
+        assert exited.value.code == expect, output
+        if "--json" in arguments:
+            return json.loads(output.out)
+        return output.err if expect else output.out
+
+    return run
+
+
+def test_a_releases_life_from_the_command_line(store, run):
+    assert run("list", "--json") == {"releases": []}
+    one = publish(store, "one")
+    assert run("promote", "llama", "prod", "--json")["releases"][0]["outcome"] == "moved"
+    two = publish(store, "two")
+    assert "now points at" in run("promote", f"llama@{two.id[:12]}", "prod")
+    assert run("rollback", "llama@prod", "--json")["release"] == one.id
+    assert run("fetch", "llama@prod", "dest", "--json")["release"] == one.id
+    assert "already holds" in run("fetch", "llama@prod", "dest")
+    assert "llama@latest fails" in run("revoke", "llama@latest", "--reason", "bad \x1b[2J [red]")
+
+    rows = run("list", "--json")["releases"]
+    assert [(r["release"], r["channels"]) for r in rows] == [
+        (two.id, ["latest"]),
+        (one.id, ["prod"]),
+    ]
+    assert "latest, REVOKED" in run("list", "llama")
+    assert "rollback (holds off scheduled runs)" in run("list", "--history")
+    assert "bad \\x1b[2J [red]" in run("show", "llama")
+    assert "\x1b" not in run("fetch", "llama", "dest", expect=2)
+
+    assert run("verify", "--json")["passed"]
+    flip_a_byte(store, one.files()["engine/rank0.engine"][0])
+    assert "rank0.engine" in run("verify", "--json", expect=1)["releases"][0]["problems"][0]
+
+
+def test_show_gives_provenance_and_compares(store, run):
+    one, _ = (
+        publish(
+            store,
+            str(size),
+            sources={"model": {"revision": "abc"}},
+            limits={"max_batch_size": size},
+            timings={"build": {"wall_seconds": 61.5, "gpu_seconds": 123}},
+        )
+        for size in (8, 16)
+    )
+    lines = [line.split() for line in run("show", "llama").splitlines()]
+    assert ["model.revision", "abc"] in lines
+    assert ["build", "61.5", "123.0"] in lines
+    compared = run("show", f"llama@{one.id}", "llama", "--json")
+    assert compared["differences"] == ["limits.max_batch_size 8 -> 16"]
+    assert compared["files"]["changed"] == ["adapters/support/weights.npy"]
+    assert "8 -> 16" in run("show", f"llama@{one.id}", "llama")
+
+
+def test_a_channel_with_several_targets(store, run):
+    publish(store)
+    manifest = publish(store, target=H100)
+    assert len(run("promote", "llama", "prod", "--json")["releases"]) == 2
+    assert "H100-80GB" in run("rollback", "llama@prod", expect=2)
+    assert run("show", "llama@prod", "--gpu", "H100-80GB", "--json")["release"] == manifest.id
+
+
+def test_gc_has_a_dry_run(store, run):
+    manifest = publish(store, channel=None)
+    everything = ("gc", "--keep", "0", "--keep-days", "0", "--grace-seconds", "0")
+    assert run("gc", "--json")["bytes"] == 0
+    assert run(*everything, "--dry-run", "--json")["releases"] == [f"llama@{manifest.id}"]
+    assert manifest.id[:12] in run("list")
+    assert manifest.id in run(*everything)
+    assert "has no releases" in run("list")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("fetch lama dest", "Did you mean 'llama'"),
+        ("fetch llama@lastest dest", "Did you mean 'latest'"),
+        ("fetch llama@abcdef dest", "no release abcdef"),
+        ("fetch ../llama dest", "not a valid name"),
+        ("fetch llama@ dest", "not a valid name"),
+        ("fetch llama dest --serving-path models", "must start with /"),
+        ("promote llama deadbeef", "looks like a release id"),
+        ("rollback llama", "no earlier release"),
+        ("rollback llama@abcdef", "Name the channel"),
+        ("revoke llama --reason x", "say which release"),
+        ("revoke llama@latest --reason=", "Give a --reason"),
+        ("show llama --gpu A30", "no such target"),
+        ("verify --repair", "which name"),
+        ("gc --keep-days -1", "--keep-days"),
+    ],
+)
+def test_bad_input_names_the_fix_and_changes_nothing(store, run, arguments, message):
+    publish(store)
+    before = store.backend.entries("")
+    assert message in run(*arguments.split(), expect=2)
+    assert store.backend.entries("") == before
+    assert not Path("dest").exists()
+
+
+def test_fetch_from_s3_imports_only_the_plain_install(minio_location, tmp_path):
+    publish(open_store(minio_location), parts={"triton-template": {"llm/config.pbtxt": b""}})
+    environment = {"ENGINESMITH_STORE": minio_location, "PYTHONPROFILEIMPORTTIME": "1"}
+    result = enginesmith("fetch", "llama", tmp_path / "dest", env=environment)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "botocore" in imported
+    assert not imported & {"torch", "prefect", "numpy", "transformers", "jinja2", "psutil"}
+
+
+def test_a_store_written_in_format_1_stays_readable(store, run):
+    shutil.copytree(Path(__file__).parent / "format-1", store.location)
+    assert run("verify", "--json")["passed"]
+    run("rollback", "llama")
+    run("fetch", "llama", "dest", "--gpu", "A100-80GB", "--toolchain-version", "1.2.1")
+    assert Path("dest/adapters/support/weights.npy").read_text() == "one"
+    assert publish(store, "two", channel=None).created_by == "ci@builder"  # found, not made again

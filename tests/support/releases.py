@@ -1,0 +1,78 @@
+"""Small releases published straight to a store, and ways to damage them."""
+
+import random
+import sys
+
+from enginesmith.hashing import key_of
+from enginesmith.machine import Target
+from enginesmith.registry import Details, Registry
+from enginesmith.store import Made
+
+A100 = Target(toolchain="tensorrt_llm", version="1.2.1", gpu="A100-80GB")
+H100 = Target(toolchain="tensorrt_llm", version="1.2.1", gpu="H100-80GB")
+
+
+def noise(size, seed=0):
+    return random.Random(seed).randbytes(size)
+
+
+def write_files(folder, files):
+    for name, data in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
+
+
+def read_files(folder):
+    from enginesmith.store.disk import files_under
+
+    return {name: path.read_bytes() for name, path in files_under(folder).items()}
+
+
+def maker(files, calls=None):
+    """A `make` for `Store.produce`, which notes each of its runs in `calls`."""
+
+    def make(folder):
+        if calls is not None:
+            calls.append(folder)
+        write_files(folder, files)
+        return Made()
+
+    return make
+
+
+def publish(store, label="one", *, name="llama", target=A100, channel="latest", parts=None, **more):
+    """A release of one shared engine and an adapter that holds `label`."""
+    parts = {
+        "engine": {"rank0.engine": b"engine", "config.json": b"{}"},
+        "adapters/support": {"weights.npy": label.encode()},
+        **(parts or {}),
+    }
+    registry = Registry(store)
+    with store.pins():
+        started = store.now()
+        records = {}
+        for folder, files in parts.items():
+            key = key_of({file: data[:256].hex() for file, data in files.items()})
+            kind = folder.partition("/")[0] or "report"
+            records[folder], _ = store.produce(kind, key, maker(files), name=name)
+        details = Details(target=target, **more)
+        key = key_of([label, str(target), {folder: r.key for folder, r in records.items()}])
+        manifest = registry.publish(name, key, records, details)
+        if channel:
+            registry.advance(name, channel, manifest, started_at=started, scheduled=False)
+    return manifest
+
+
+def flip_a_byte(store, key):
+    """Damage an object and keep its size, as an edit in place would."""
+    data = bytearray(store.backend.read(key).data)
+    data[len(data) // 2] ^= 1
+    if path := store.backend.local_path(key):
+        path.chmod(0o644)
+        path.write_bytes(data)
+    else:
+        store.backend.write(key, bytes(data))
+
+
+def python(script, *arguments):
+    return [sys.executable, "-c", script, *map(str, arguments)]
