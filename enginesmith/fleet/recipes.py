@@ -60,7 +60,11 @@ def find_recipe(
 
 def _recipe_path(given: str, recipes: str | None) -> Path:
     folder = _folder(recipes)
-    for path in (Path(given), *(folder / f"{given}{end}" for end in ("", ".yaml", ".yml"))):
+    for path in (
+        Path(given),
+        folder.parent / given,
+        *(folder / f"{given}{end}" for end in ("", ".yaml", ".yml")),
+    ):
         if os.path.isfile(path):  # noqa: PTH113 - never raises
             return path.absolute()
     by_name: dict[str, list[Path]] = {}

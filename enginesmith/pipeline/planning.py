@@ -1,6 +1,7 @@
 """Every check that needs no GPU and no weight download. The slow ones come last."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -106,7 +107,7 @@ class _Planner:
 
     def _part(self, reference: Reference, describe: Callable[[ModelSpec], dict[str, Any]]) -> Part:
         files = self._open(reference)
-        with files.reading(files.small_files()) as folder:
+        with _about(files.source), files.reading(files.small_files()) as folder:
             spec = read_model(folder)
         dtype, warnings = resolve_dtype(spec, self.recipe.dtype)
         request = EngineRequest(model=spec, dtype=dtype, **describe(spec))
@@ -134,7 +135,7 @@ class _Planner:
         needs = []
         for name, adapter in recipe.adapters.items():
             files = self._open(adapter.reference)
-            with files.reading(files.small_files()) as folder:
+            with _about(files.source), files.reading(files.small_files()) as folder:
                 read = read_adapter(folder, spec)
             self.warnings += [f"{name}: {warning}" for warning in read.warnings]
             needs += [] if adapter.merge else [read.capacity]
@@ -207,5 +208,16 @@ def _check_local_weights(plan: Plan, store: Store) -> None:
     checks += [(source, lambda folder: check_adapter_tensors(folder, spec)) for source in adapters]
     for source, check in checks:
         if source.reference.scheme == "folder":
-            with source_folder(source, store) as folder:
+            with _about(source), source_folder(source, store) as folder:
                 check(folder)
+
+
+@contextmanager
+def _about(source: Source) -> Iterator[None]:
+    """A recipe has several sources, so a refusal must say which it means."""
+    try:
+        yield
+    except InputError as error:
+        if str(source.reference) in str(error):
+            raise
+        raise InputError(f"{source.reference}: {error}") from None

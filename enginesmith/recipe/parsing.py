@@ -31,6 +31,8 @@ def parse_yaml(text: str, origin: str) -> Any:
     except _ProblemError as error:
         raise InputError(f"{origin}, {error}") from None
     except yaml.MarkedYAMLError as error:
+        if "nesting" in str(error.problem):  # libyaml looks ahead, and may meet its own limit first
+            raise InputError(f"{origin}, {_too_deep(error.problem_mark)}") from None
         where = f", line {error.problem_mark.line + 1}," if error.problem_mark else ""
         raise InputError(
             f"{origin}{where} is not valid YAML: {error.problem}. Indent with spaces, and put "

@@ -5,18 +5,11 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from enginesmith.errors import InputError
+from enginesmith.model.weights import ADAPTER_FILES, MODEL_FILES
 from enginesmith.sources.locations import Reference
 
 CONFIG = {"model": "config.json", "adapter": "adapter_config.json"}
-_WEIGHTS = {
-    "model": (
-        "model.safetensors",
-        "model.safetensors.index.json",
-        "pytorch_model.bin",
-        "pytorch_model.bin.index.json",
-    ),
-    "adapter": ("adapter_model.safetensors", "adapter_model.bin"),
-}
+_WEIGHTS = {"model": MODEL_FILES, "adapter": ADAPTER_FILES}
 TOKENIZER_FILES = (
     "added_tokens.json",
     "chat_template.jinja",

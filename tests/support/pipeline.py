@@ -37,6 +37,16 @@ def prefect_server(_prefect_settings):
         yield
 
 
+@pytest.fixture
+def prefect_environment(_prefect_settings):
+    """For commands that should use that server, instead of starting their own."""
+    api = _prefect_settings.api
+    return {
+        "PREFECT_API_URL": api.url,
+        "PREFECT_API_AUTH_STRING": api.auth_string.get_secret_value(),
+    }
+
+
 def write_recipe(folder, model, name="tiny", **keys):
     """Float16 at TP 2, the shape whose compiled blocks the tests share."""
     recipe = {"name": name, "model": str(model), "dtype": "float16", "tp_size": 2}

@@ -1,0 +1,28 @@
+# Builds and validates for one TensorRT-LLM version. Tag it as the pool's template expects:
+#   docker build -f infra/docker/gpu.Dockerfile -t enginesmith:tensorrt_llm-1.2.1 .
+# For 0.16.0: --build-arg TRITON=24.12 --build-arg TRTLLM=0.16.0
+ARG TRITON=26.04
+FROM nvcr.io/nvidia/tritonserver:${TRITON}-trtllm-python-py3
+ARG TRTLLM=1.2.1
+
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends g++ python3-venv \
+    && rm -rf /var/lib/apt/lists/*
+
+# TensorRT-LLM's pins conflict with Prefect's, so enginesmith has its own environment. Only its
+# commands go on PATH: Triton's Python models must still find the image's interpreter. NVIDIA's
+# PIP_CONSTRAINT is for that interpreter too.
+COPY . /src
+RUN ln -s "$(python3 -c 'import sys; print(sys.prefix)')" /opt/trtllm \
+    && python3 -m venv /opt/enginesmith \
+    && PIP_CONSTRAINT=/src/constraints.txt /opt/enginesmith/bin/pip install --no-cache-dir "/src[pipeline]" \
+    && ln -s /opt/enginesmith/bin/enginesmith /opt/enginesmith/bin/prefect /usr/local/bin/ \
+    && install --directory --owner 1000 /var/lib/enginesmith
+
+USER 1000
+ENV HOME=/var/lib/enginesmith \
+    ENGINESMITH_HOME=/var/lib/enginesmith \
+    ENGINESMITH_TRTLLM_PYTHONS="{\"${TRTLLM}\": \"/opt/trtllm/bin/python3\"}" \
+    DO_NOT_TRACK=1
+CMD ["prefect", "worker", "start", "--pool", "a100", "--limit", "1", "--install-policy", "never"]

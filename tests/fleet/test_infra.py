@@ -1,0 +1,88 @@
+"""Each file under infra/ against its own validator. Nothing here starts a container."""
+
+import asyncio
+import json
+import os
+import subprocess
+import uuid
+from pathlib import Path
+
+import kubernetes_validate
+import pytest
+import yaml
+
+from enginesmith.fleet.placement import job_variables
+
+ROOT = Path(__file__).parents[2]
+INFRA = ROOT / "infra"
+KUBERNETES = "1.32"
+
+pytestmark = pytest.mark.slow
+
+
+def rendered_job(pool, variables):
+    from prefect.client.schemas.actions import WorkPoolCreate
+    from prefect.client.schemas.objects import FlowRun
+    from prefect_kubernetes.worker import KubernetesWorkerJobConfiguration
+
+    template = json.loads((INFRA / "kubernetes" / f"{pool}-pool.json").read_text())
+    WorkPoolCreate(name=pool, type="kubernetes", base_job_template=template)
+    configuration = asyncio.run(
+        KubernetesWorkerJobConfiguration.from_template_and_values(template, variables)
+    )
+    configuration.prepare_for_flow_run(FlowRun(flow_id=uuid.uuid4(), name="build llama"))
+    job = configuration.job_manifest
+    # Prefect insists on these two in the pod's spec, where Kubernetes drops them.
+    for misplaced in ("parallelism", "completions"):
+        del job["spec"]["template"]["spec"][misplaced]
+    job["metadata"]["name"] = "generated"
+    kubernetes_validate.validate(job, KUBERNETES, strict=True)
+    return job["spec"]["template"]["spec"]
+
+
+@pytest.mark.usefixtures("prefect_server")
+def test_pool_templates_turn_a_steps_needs_into_a_valid_job(llama_70b):
+    variables = job_variables(llama_70b, "validate")
+    pod = rendered_job("a100", variables)
+    (container,) = pod["containers"]
+    assert container["image"] == "enginesmith:tensorrt_llm-1.2.1"
+    assert container["resources"]["limits"]["nvidia.com/gpu"] == 4
+    assert container["resources"]["requests"]["ephemeral-storage"] == f"{variables['disk_gib']}Gi"
+    assert pod["nodeSelector"] == {"enginesmith/gpu": "A100-80GB"}
+    assert pod["activeDeadlineSeconds"] == variables["timeout_seconds"]
+
+    assert "activeDeadlineSeconds" in rendered_job("cpu", job_variables(llama_70b, "prepare"))
+    assert "activeDeadlineSeconds" not in rendered_job("cpu", {})
+
+
+def test_the_init_container_example_is_valid_and_its_options_exist():
+    from typer.main import get_command
+
+    from enginesmith.cli.app import app
+
+    deployment = yaml.safe_load((INFRA / "kubernetes" / "serving.yaml").read_text())
+    kubernetes_validate.validate(deployment, KUBERNETES, strict=True)
+    name, *arguments = deployment["spec"]["template"]["spec"]["initContainers"][0]["args"]
+    assert get_command(app).commands[name].make_context(name, arguments).params["allow_stale"]
+
+
+def test_the_compose_file_is_valid_and_keeps_to_loopback():
+    passwords = dict.fromkeys(["POSTGRES_PASSWORD", "PREFECT_PASSWORD", "S3_PASSWORD"], "password")
+    command = ["docker-compose", "--file", INFRA / "compose.yaml", "config", "--format", "json"]
+    services = json.loads(subprocess.check_output(command, env=os.environ | passwords))["services"]
+    ports = [port for service in services.values() for port in service.get("ports", [])]
+    assert {port["host_ip"] for port in ports} == {"127.0.0.1"}
+    assert [n for n, s in services.items() if "HF_TOKEN" in s["environment"]] == ["cpu-worker"]
+
+
+def test_prefect_yaml_and_the_deploy_command_agree():
+    from enginesmith.flows.deployments import deployments
+
+    written = yaml.safe_load((ROOT / "prefect.yaml").read_text())["deployments"]
+    assert [
+        (d["name"], d["entrypoint"], d["work_pool"]["name"], d.get("parameters", {}))
+        for d in written
+    ] == [
+        (d.name, d.entrypoint, d.pool, d.parameters)
+        for d in deployments(["a100"], "0 2 * * *", "UTC")
+    ]

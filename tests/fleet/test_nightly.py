@@ -1,0 +1,61 @@
+import pytest
+
+from enginesmith.errors import StageError
+from enginesmith.registry import Registry
+from enginesmith.store import open_store
+from enginesmith.toolchains.embedded import adapters
+from tests.support.models import write_adapter
+from tests.support.pipeline import write_recipe
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("prefect_server")]
+
+
+@pytest.fixture
+def recipes(tmp_path):
+    (tmp_path / "recipes").mkdir()
+    return tmp_path / "recipes"
+
+
+def nightly(recipes, **parameters):
+    from enginesmith.flows.nightly import rebuild_all
+
+    return {row["recipe"]: row for row in rebuild_all(str(recipes), **parameters)}
+
+
+def test_failures_stop_no_other_recipe_and_cost_nothing_the_next_night(
+    tiny_model, tiny_adapters, recipes, monkeypatch
+):
+    from prefect.blocks.notifications import CustomWebhookNotificationBlock as Webhook
+
+    (recipes / "broken.yaml").write_text("name: broken\n")
+    write_recipe(recipes, tiny_model, name="good")
+    write_recipe(recipes, tiny_model, name="wrong", adapters={"a": str(tiny_adapters["tone"])})
+    sent = []
+    monkeypatch.setattr(Webhook, "notify", lambda _, body, subject: sent.append((subject, body)))
+    Webhook(name="team", url="http://127.0.0.1:9").save("team", overwrite=True)
+    monkeypatch.setattr(adapters, "split_for_rank", lambda *_: [])
+
+    with pytest.raises(StageError, match="1 rebuilt, 0 unchanged, 2 failed"):
+        nightly(recipes, notify="custom-webhook/team")
+    ((subject, body),) = sent
+    assert "2 failed" in subject
+    assert "`model` is required" in body
+    assert "not applied" in body
+
+    monkeypatch.delattr("enginesmith.flows.nightly.build_planned")
+    with pytest.raises(StageError, match=r"(?s)0 rebuilt, 1 unchanged, 2 failed.*not applied"):
+        nightly(recipes)
+
+
+def test_a_rollback_is_not_undone(tiny_model, recipes, tmp_path):
+    adapter = write_adapter(tmp_path / "adapter", tiny_model, seed=1)
+    write_recipe(recipes, tiny_model, adapters={"a": str(adapter)})
+    first = nightly(recipes)["tiny.yaml"]
+    write_adapter(adapter, tiny_model, seed=2)
+    assert nightly(recipes)["tiny.yaml"]["detail"] == "ran lora, validate, publish; latest moved"
+
+    registry = Registry(open_store())
+    target = registry.last("tiny").target
+    registry.rollback("tiny", "latest", target)
+    assert nightly(recipes)["tiny.yaml"]["detail"] == "latest held"
+    assert registry.current("tiny", "latest", target).id.startswith(first["release"])

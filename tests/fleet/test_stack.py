@@ -1,0 +1,214 @@
+"""The deployments on `make stack`: a real server, real workers, and MinIO between them."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from infra.stack import services, topology
+from tests.support.cli import enginesmith, enginesmith_json
+from tests.support.hub import REPO, hub_server
+from tests.support.models import write_adapter
+from tests.support.pipeline import QUICK_GATE, write_recipe
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).parents[2]
+TOKEN = "a-private-hub-token"
+FINAL = {"COMPLETED", "FAILED", "CANCELLED", "CRASHED"}
+
+
+def until(condition, seconds=400):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.5)
+    return found
+
+
+class Stack:
+    def __init__(self, folder):
+        self.folder, self.recipes = folder, folder / "recipes"
+        shell = ["bash", "-c", '. "$0" && env -0', folder / "env"]
+        self.env = dict(
+            v.split("=", 1) for v in subprocess.check_output(shell, text=True).split("\0") if v
+        )
+        self.api = httpx.Client(base_url=self.env["PREFECT_API_URL"], timeout=60)
+
+    def post(self, path, body=None):
+        return self.api.post(path, json=body or {}).raise_for_status().json()
+
+    def prefect(self, *arguments):
+        command = ["prefect", *map(str, arguments)]
+        result = subprocess.run(command, env=self.env, capture_output=True, text=True, cwd=ROOT)
+        assert result.returncode == 0, result.stdout + result.stderr
+
+    def runs(self, since):
+        """Those that were due after `since` and by now, oldest first."""
+        due = {"after_": since.isoformat(), "before_": datetime.now(UTC).isoformat()}
+        query = {"flow_runs": {"expected_start_time": due}, "sort": "EXPECTED_START_TIME_ASC"}
+        return self.post("/flow_runs/filter", query)
+
+    def gpu_steps(self, since):
+        runs = [run for run in self.runs(since) if run["work_pool_name"] == "a100"]
+        return [(run["parameters"]["step"], run["state_type"]) for run in runs]
+
+    def tasks(self, run):
+        found = self.post("/task_runs/filter", {"flow_runs": {"id": {"any_": [run["id"]]}}})
+        return {task["name"].split()[0] for task in found}
+
+    def deployment(self, name):
+        return self.api.get(f"/deployments/name/{name}").json()["id"]
+
+    def start(self, recipe):
+        path = f"/deployments/{self.deployment('build-engine/default')}/create_flow_run"
+        return self.post(path, {"parameters": {"recipe": str(recipe)}})
+
+    def ending(self, run):
+        def state():
+            found = self.api.get(f"/flow_runs/{run['id']}").json()["state_type"]
+            return found in FINAL and found
+
+        return until(state)
+
+    def let_the_schedule_fire(self):
+        """Moves the nightly schedule to a moment from now, and returns that run's summary."""
+        since, deployment = datetime.now(UTC), self.deployment("rebuild-all/nightly")
+        once = f"DTSTART:{since + timedelta(seconds=10):%Y%m%dT%H%M%S}\nRRULE:FREQ=DAILY;COUNT=1"
+        schedules = [{"schedule": {"rrule": once, "timezone": "UTC"}, "active": True}]
+        self.api.patch(
+            f"/deployments/{deployment}", json={"schedules": schedules}
+        ).raise_for_status()
+        self.api.post(f"/deployments/{deployment}/schedule", json={}).raise_for_status()
+        run = until(lambda: [r for r in self.runs(since) if r["auto_scheduled"]])[0]
+        assert self.ending(run) == "COMPLETED"
+        return json.loads(self.api.get("/artifacts/rebuild-all/latest").json()["data"])
+
+    def build_worker_processes(self):
+        home = str(self.folder / "build-worker")
+        found = psutil.process_iter(["environ", "cmdline"])
+        return [p for p in found if (p.info["environ"] or {}).get("ENGINESMITH_HOME") == home]
+
+    def ranks(self):
+        return [
+            p for p in self.build_worker_processes() if "embedded" in " ".join(p.info["cmdline"])
+        ]
+
+
+@pytest.fixture(scope="module")
+def hub(tiny_model):
+    with hub_server(tiny_model) as hub:
+        hub.token = TOKEN
+        yield hub
+
+
+@pytest.fixture(scope="module")
+def stack(tmp_path_factory, hub):
+    folder = tmp_path_factory.mktemp("the stack")
+    env = os.environ | {"HF_ENDPOINT": hub.url, "HF_HOME": str(folder / "hf")}
+    command = [sys.executable, "-m", "infra.stack", "--folder", folder]
+    subprocess.run([*command, "up"], env=env, check=True, cwd=ROOT)
+    stack = Stack(folder)
+    yield stack
+    subprocess.run([*command, "down"], check=True, cwd=ROOT)
+    assert not services.running(folder)
+    assert not stack.build_worker_processes()
+
+
+def test_a_deployment_builds_on_both_pools_and_the_schedule_redoes_only_what_changed(
+    stack, tiny_model, tmp_path
+):
+    save_token = (
+        f"from prefect.blocks.system import Secret; Secret(value={TOKEN!r}).save('hf-token')"
+    )
+    subprocess.run([sys.executable, "-c", save_token], env=stack.env, check=True)
+    adapter = write_adapter(tmp_path / "adapter", tiny_model, seed=1)
+    write_recipe(stack.recipes, REPO, adapters={"support": str(adapter)})
+
+    since = datetime.now(UTC)
+    stack.prefect("deployment", "run", "build-engine/default", "-p", "recipe=tiny", "--watch")
+    parent, build, validate = stack.runs(since)
+    assert parent["work_pool_name"] == "cpu"
+    assert stack.gpu_steps(since) == [("build", "COMPLETED"), ("validate", "COMPLETED")]
+    until(lambda: {"download", "convert", "lora", "publish"} <= stack.tasks(parent))
+    assert (stack.tasks(build), stack.tasks(validate)) == ({"build"}, {"validate"})
+    assert validate["job_variables"]["memory_gib"] > 0
+    assert "passed" in stack.api.get("/artifacts/report-tiny/latest").json()["data"]
+
+    since = datetime.now(UTC)
+    (unchanged,) = stack.let_the_schedule_fire()
+    assert (unchanged["outcome"], stack.gpu_steps(since)) == ("unchanged", [])
+
+    write_adapter(adapter, tiny_model, seed=2)
+    (rebuilt,) = stack.let_the_schedule_fire()
+    assert (rebuilt["outcome"], stack.gpu_steps(since)) == ("rebuilt", [("validate", "COMPLETED")])
+
+    fetched = enginesmith_json("fetch", "tiny", tmp_path / "dest", env=stack.env)
+    assert fetched["release"][:12] == rebuilt["release"] != unchanged["release"]
+    assert (tmp_path / "dest" / "adapters" / "support" / "model.lora_weights.npy").is_file()
+
+    written = [*stack.folder.glob("*.log"), *(tmp_path / "dest").glob("*.*")]
+    logs = json.dumps(stack.post("/logs/filter"))
+    for secret in (TOKEN, stack.env["AWS_SECRET_ACCESS_KEY"]):
+        assert not any(secret in text for text in [logs, *(f.read_text() for f in written)])
+
+
+def test_a_remote_build_takes_its_folders_along(stack, tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    recipe = write_recipe(tmp_path, model, name="remote")
+    result = enginesmith_json("build", recipe, "--remote", "--channel", "staging", env=stack.env)
+    assert result["stages"]["publish"] == "ran"
+    assert result["channel"] == {"name": "staging", "outcome": "moved"}
+    assert result["keys"] == enginesmith_json("plan", recipe)["keys"]
+
+    write_recipe(tmp_path, model, name="remote", tp_size=3)
+    assert "1, 2, 4" in enginesmith("build", recipe, "--remote", env=stack.env, expect=2).stderr
+
+
+def test_a_cancelled_run_stops_its_step_and_a_dead_workers_step_is_run_again(
+    stack, tiny_model, tmp_path
+):
+    recipe = write_recipe(
+        tmp_path, tiny_model, name="faults", validate=QUICK_GATE | {"max_new_tokens": 8}
+    )
+
+    def frozen_ranks():
+        """Frozen, so that the step is still running when the fault arrives."""
+        ranks = until(stack.ranks)
+        for rank in ranks:
+            rank.suspend()
+
+    since, run = datetime.now(UTC), stack.start(recipe)
+    frozen_ranks()
+    stack.prefect("flow-run", "cancel", run["id"])
+    assert stack.ending(run) == "CANCELLED"
+    until(lambda: stack.gpu_steps(since)[-1] == ("validate", "CANCELLED"))
+    until(lambda: not stack.ranks())
+    assert "no release" in enginesmith("show", "faults", env=stack.env, expect=2).stderr
+
+    since, run = datetime.now(UTC), stack.start(recipe)
+    frozen_ranks()
+    for process in stack.build_worker_processes():
+        if "guard.py" not in " ".join(process.info["cmdline"]) and process not in stack.ranks():
+            process.kill()
+    until(lambda: not stack.ranks())
+    topology.start_worker(stack.folder, "a100")
+    assert stack.ending(run) == "COMPLETED"
+    assert stack.gpu_steps(since) == [("validate", "CRASHED"), ("validate", "COMPLETED")]
+
+
+def test_prefect_deploy_accepts_prefect_yaml(stack):
+    before = stack.post("/deployments/count")
+    stack.prefect("--no-prompt", "deploy", "--all")
+    assert stack.post("/deployments/count") == before
+    since = datetime.now(UTC)
+    stack.prefect("deployment", "run", "build-engine/default", "-p", "recipe=tiny", "--watch")
+    assert stack.gpu_steps(since) == []

@@ -1,0 +1,146 @@
+"""The whole flow on a tiny model, with the real toolchain and the real gate."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import enginesmith
+from enginesmith.errors import GateError, InputError, TransientError
+from enginesmith.pipeline.forecast import forecast
+from enginesmith.toolchains.embedded import adapters
+from enginesmith.toolchains.embedded.toolchain import EmbeddedToolchain
+from tests.support.cli import enginesmith as command
+from tests.support.cli import enginesmith_json
+from tests.support.models import write_adapter
+from tests.support.pipeline import planned, run_build, write_recipe
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("prefect_server")]
+
+
+def ran(job):
+    assert set(job.summary.values()) <= {"ran", "cached", "skipped"}
+    return {stage for stage, state in job.summary.items() if state == "ran"}
+
+
+def latest(job):
+    return job.registry.current(job.plan.name, "latest", job.plan.target)
+
+
+def test_no_work_is_done_twice(tiny_model, tmp_path, minio_location):
+    model = shutil.copytree(tiny_model, tmp_path / "my model")
+    (model / "LICENSE").write_text("Terms")
+    adapter = write_adapter(tmp_path / "adapter", model, seed=1)
+
+    def build(**keys):
+        recipe = write_recipe(tmp_path, model, adapters={"support": str(adapter)}, **keys)
+        with planned(recipe, minio_location) as job:
+            expected = forecast(job)
+        job = run_build(recipe, minio_location)
+        assert ran(job) == {stage for stage, s in expected["stages"].items() if s == "run"}
+        assert latest(job).id == job.release.id
+        return job, expected["reasons"]
+
+    first, _ = build()
+    assert ran(first) == {"download", "convert", "build", "lora", "validate", "publish"}
+    again, _ = build()
+    assert (ran(again), again.release.id) == (set(), first.release.id)
+
+    larger, reasons = build(build={"max_batch_size": 16})
+    assert ran(larger) == {"build", "validate", "publish"}
+    assert "max_batch_size 8 -> 16" in reasons["build"]
+
+    back, _ = build()
+    assert (ran(back), back.release.id) == (set(), first.release.id)
+
+    write_adapter(adapter, model, seed=2)
+    assert ran(build()[0]) == {"lora", "validate", "publish"}
+
+    dest = enginesmith.fetch("tiny", tmp_path / "dest", store=minio_location).path
+    assert (dest / "licenses" / "model" / "LICENSE").read_text() == "Terms"
+    for name in ("engine/rank1.safetensors", "tokenizer/tokenizer.json", "report.html"):
+        assert (dest / name).is_file()
+    assert (dest / "adapters" / "support" / "model.lora_weights.npy").is_file()
+    timings = json.loads((dest / "manifest.json").read_text())["timings"]
+    assert timings.keys() == {"download", "convert", "build", "lora", "validate"}
+    assert timings["validate"]["wall_seconds"] > 0
+
+
+def test_a_wrong_engine_is_not_published_nor_judged_twice(
+    tiny_model, tiny_adapters, tmp_path, monkeypatch
+):
+    good = run_build(write_recipe(tmp_path, tiny_model))
+    recipe = write_recipe(tmp_path, tiny_model, adapters={"a": str(tiny_adapters["tone"])})
+    with monkeypatch.context() as fault:
+        fault.setattr(adapters, "split_for_rank", lambda *_: [])
+        with pytest.raises(GateError, match="not applied"):
+            run_build(recipe)
+
+    result = enginesmith_json("build", recipe, expect=1)
+    assert (result["release"], result["stages"]["validate"]) == (None, "failed")
+    assert result["stages"]["publish"] == "skipped"
+    assert "--revalidate" in result["error"]
+    assert "not applied" in Path(result["report"]).read_text()
+    assert "A build would fail" in enginesmith_json("plan", recipe)["warnings"][0]
+    assert latest(good).id == good.release.id
+
+    assert ran(run_build(recipe, revalidate=True)) == {"validate", "publish"}
+
+
+def test_a_runtime_that_could_not_run_blocks_and_is_tried_again(tiny_model, tmp_path, monkeypatch):
+    recipe = write_recipe(tmp_path, tiny_model)
+    with monkeypatch.context() as fault:
+        fault.setattr("enginesmith.toolchains.embedded.session.sys.executable", "/bin/false")
+        with pytest.raises(GateError, match="cpp"):
+            run_build(recipe)
+    assert ran(run_build(recipe)) == {"validate", "publish"}
+
+
+def test_a_revoked_release_does_not_come_back_by_itself(tiny_model, tmp_path):
+    recipe = write_recipe(tmp_path, tiny_model)
+    first = run_build(recipe)
+    first.registry.revoke("tiny", first.release.id, "bad answers")
+    assert "revoked: bad answers" in command("build", recipe, expect=1).stderr
+
+    rebuilt = run_build(recipe, rebuild=True)
+    assert ran(rebuilt) == {"build", "validate", "publish"}
+    assert latest(rebuilt).id == rebuilt.release.id != first.release.id
+
+    a100 = {"name": "tensorrt_llm", "version": "1.2.1", "gpu": "A100-80GB"}
+    with pytest.raises(InputError, match="torch"):
+        run_build(write_recipe(tmp_path, tiny_model, toolchain=a100))
+
+
+def test_a_corrupt_checkpoint_is_made_again(tiny_model, tmp_path):
+    first = run_build(write_recipe(tmp_path, tiny_model))
+    file = first.folder("checkpoint", first.plan.keys["checkpoint"]) / "rank0.safetensors"
+    file.chmod(0o644)
+    file.write_bytes(file.read_bytes()[::-1])
+    healed = run_build(write_recipe(tmp_path, tiny_model, build={"max_batch_size": 2}))
+    assert ran(healed) == {"convert", "build", "validate", "publish"}
+
+
+def test_only_a_passing_fault_is_retried(tiny_model, tmp_path, monkeypatch):
+    faults = [InputError("for good"), TransientError("for now")]
+
+    def build(*_):
+        raise faults.pop()
+
+    monkeypatch.setattr(EmbeddedToolchain, "build", build)
+    with pytest.raises(InputError, match="for good"):
+        run_build(write_recipe(tmp_path, tiny_model))
+
+
+def test_a_merged_adapter_and_a_benchmark(tiny_model, tiny_adapters, tmp_path):
+    lengths = {"input_mean": 8, "input_stdev": 2, "output_mean": 4, "output_stdev": 1}
+    recipe = write_recipe(
+        tmp_path,
+        tiny_model,
+        adapters={"tone": {"source": str(tiny_adapters["tone"]), "merge": True}},
+        benchmark={"requests": 4, "max_slowdown_percent": 50, **lengths},
+    )
+    job = run_build(recipe)
+    assert ran(job) == {"download", "convert", "build", "validate", "benchmark", "publish"}
+    assert not any(path.startswith("adapters/") for path in job.release.files())
+    assert job.release.benchmark["tokens_per_second"] > 0
