@@ -64,6 +64,8 @@ def _options(bundle: Bundle) -> dict[str, object]:
     }
     if engine.attention_window and engine.attention_window < engine.limits.max_seq_len:
         options["max_attention_window"] = engine.attention_window
+    if engine.max_draft_len:
+        options["enable_kv_cache_reuse"] = "true"  # such an engine does not load without it
     if engine.lora:
         # Weights are sent once, before the run, so the host cache must keep every adapter.
         # The device needs those of one batch. Even with none, each must have room for one.

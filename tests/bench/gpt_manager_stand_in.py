@@ -34,6 +34,7 @@ def parse_arguments():
     parser.add_argument("--lora_num_device_mod_layers", type=int, default=0)
     parser.add_argument("--concurrency", type=int)
     parser.add_argument("--max_attention_window", type=int)
+    parser.add_argument("--enable_kv_cache_reuse", choices=["true", "false"], default="false")
     return parser.parse_args()
 
 
@@ -71,6 +72,8 @@ def main():
     if os.environ.get("OMPI_COMM_WORLD_RANK", "0") != "0":
         return
     require(FAULT != "crash", "CUDA runtime error: out of memory")
+    reuses = arguments.enable_kv_cache_reuse == "true"
+    require(reuses or not build["max_draft_len"], "KV cache block reuse must be enabled")
     has_lora = build["plugin_config"]["lora_plugin"]
     cached = preload(arguments, model, build["lora_config"]) if has_lora else set()
     if FAULT == "evicted":

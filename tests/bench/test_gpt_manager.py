@@ -23,7 +23,7 @@ STAND_IN = Path(__file__).with_name("gpt_manager_stand_in.py")
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    def run(version="1.2.1", tp_size=1, adapters=("all-seven", "qv-only"), **settings):
+    def run(version="1.2.1", tp_size=1, adapters=("all-seven", "qv-only"), drafts=0, **settings):
         programs = tmp_path / "environment"
         programs.mkdir()
         (programs / "python").symlink_to(sys.executable)
@@ -32,7 +32,7 @@ def run(tmp_path, monkeypatch):
         program.chmod(0o755)
         pythons = json.dumps({version: str(programs / "python")})
         monkeypatch.setenv("ENGINESMITH_TRTLLM_PYTHONS", pythons)
-        bundle = write_release(tmp_path / "a release", version, tp_size, adapters)
+        bundle = write_release(tmp_path / "a release", version, tp_size, adapters, drafts)
         target = ToolchainSettings(name="tensorrt_llm", version=version, gpu="A100-80GB")
         return run_benchmark(
             bundle, load_toolchain(target), BenchSettings(**settings), tmp_path / "work dir"
@@ -41,9 +41,10 @@ def run(tmp_path, monkeypatch):
     return run
 
 
-def write_release(root, version, tp_size, adapters):
+def write_release(root, version, tp_size, adapters, drafts):
     model = read_model(FIXTURES / "models/llama-gqa")
     build = {"max_batch_size": 4, "max_input_len": 48, "max_seq_len": 64, "max_num_tokens": 48}
+    build["max_draft_len"] = drafts
     build["plugin_config"] = {"lora_plugin": "float16"}
     build["lora_config"] = {"lora_target_modules": list(BY_NAME), "max_lora_rank": 8}
     config = {"version": version, "build_config": build}
@@ -69,6 +70,10 @@ def test_eight_task_ids_all_have_their_weights(run, tmp_path, version, tp_size):
     assert (result.tool, result.gpu, result.task_ids) == ("gptManagerBenchmark", "A100-80GB", 8)
     assert result.tokens_per_second == sum(sample["output_len"] for sample in samples) / 2
     assert dict(result.latency_ms) == {"mean": 60, "p50": 50, "p90": 90, "p99": 99}
+
+
+def test_the_target_of_a_draft_model_loads(run):
+    assert run(drafts=4).requests == 32
 
 
 def test_an_engine_with_room_for_adapters_runs_without_any(run):
