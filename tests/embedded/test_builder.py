@@ -1,5 +1,6 @@
 import json
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -71,6 +72,21 @@ def test_a_fresh_build_compiles_again(job):
     with pytest.raises(StageError, match=r"(?s)compiler exited with status 1.*compiler"):
         TOOLCHAIN.build(replace(job, fresh=True))
     assert not job.out.exists()
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="levels are named for x86-64 only")
+def test_the_compiler_is_held_to_the_targets_instructions(job, tmp_path, monkeypatch):
+    spy = tmp_path / "my g++"
+    spy.write_text(
+        f'#!/bin/sh\ncase "$*" in *.cpp*) echo "$*" >> "{tmp_path}/calls"; exit 1;; esac\n'
+        'exec g++ "$@"\n'
+    )
+    spy.chmod(0o755)
+    monkeypatch.setenv("CXX", str(spy))
+    with pytest.raises(StageError):
+        load_toolchain(ToolchainSettings(gpu="cpu-x86-64")).build(replace(job, fresh=True))
+    words = (tmp_path / "calls").read_text().split()
+    assert {word for word in words if word.startswith("-m")} == {"-march=x86-64"}
 
 
 def test_a_damaged_cached_block_is_compiled_again(job, tmp_path):

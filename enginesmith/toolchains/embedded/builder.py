@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import shutil
 import sys
 import tempfile
@@ -21,29 +20,13 @@ from enginesmith.machine import Target
 from enginesmith.processes import run_process
 from enginesmith.settings import load_settings
 from enginesmith.toolchains.embedded.config import FORMAT_VERSION, Shape, read_config
+from enginesmith.toolchains.embedded.native import compiler_environment
 from enginesmith.toolchains.engine import Limits
 
 logger = logging.getLogger(__name__)
 
 _COMPILER = "enginesmith.toolchains.embedded.compiler"
 _COMPILE_SECONDS = 3600
-# Left alone, the compiler uses all that this CPU has, which may be more than the target names.
-# So does its "avx512", which takes in AMX where it finds it.
-_INSTRUCTIONS = {
-    "cpu-x86-64": {"TORCHINDUCTOR_CPP_MARCH": "x86-64", "ATEN_CPU_CAPABILITY": "default"},
-    "cpu-x86-64-v3": {"TORCHINDUCTOR_CPP_MARCH": "x86-64-v3", "ATEN_CPU_CAPABILITY": "avx2"},
-    "cpu-x86-64-v4": {"TORCHINDUCTOR_CPP_MARCH": "x86-64-v4", "ATEN_CPU_CAPABILITY": "avx2"},
-}
-
-
-def find_compiler() -> str:
-    wanted = os.environ.get("CXX") or "g++"
-    if found := shutil.which(wanted):
-        return found
-    raise InputError(
-        f"The torch toolchain needs a C++ compiler, and '{wanted}' was not found. Install one "
-        "(`apt install g++`, `dnf install gcc-c++`), or name yours in the variable CXX."
-    )
 
 
 def torch_build() -> str:
@@ -94,7 +77,7 @@ def build_engine(
 
 def _signatures(shape: Shape, built_for: dict[str, str]) -> list[dict[str, Any]]:
     """All that each block's code depends on. Depth, limits and adapters are not among it."""
-    sources = [Path(__file__).with_name(name) for name in ("blocks.py", "compiler.py")]
+    sources = [Path(__file__).with_name(name) for name in ("blocks.py", "compiler.py", "native.py")]
     common = built_for | {
         "code": [digest_file(path).blake3 for path in sources],
         "dtype": shape.dtype,
@@ -147,11 +130,9 @@ def _compile(signatures: list[dict[str, Any]], target: Target, scratch: Path) ->
             scratch / "compile.log",
             timeout_seconds=_COMPILE_SECONDS,
             env={
-                "CXX": find_compiler(),
                 "TORCHINDUCTOR_CACHE_DIR": folder,
                 "TORCHINDUCTOR_COMPILE_THREADS": "1",
-                "TORCHINDUCTOR_VEC_ISA_OK": "1",  # skips a trial compile per instruction set
-                **_INSTRUCTIONS.get(target.gpu, {}),
+                **compiler_environment(target.gpu, Path(folder)),
             },
         )
         if outcome.failure:

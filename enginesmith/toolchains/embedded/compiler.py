@@ -78,7 +78,8 @@ def compile_block(signature: dict[str, Any], path: str) -> None:
             example.projection("down", hidden, signature["intermediate_size"]),
         ]
     with torch.no_grad():
-        program = torch.export.export(block, tuple(inputs), dynamic_shapes=example.dynamic)
+        shapes = example.dynamic.dynamic_shapes(block, tuple(inputs))
+        program = torch.export.export(block, tuple(inputs), dynamic_shapes=shapes)
         torch._inductor.aoti_compile_and_package(
             program, package_path=path, inductor_configs=dict(_OPTIONS)
         )

@@ -13,7 +13,8 @@ from enginesmith.machine import (
     local_cpu_levels,
     local_gpus,
 )
-from enginesmith.toolchains.embedded.builder import build_engine, find_compiler, torch_build
+from enginesmith.toolchains.embedded.builder import build_engine, torch_build
+from enginesmith.toolchains.embedded.native import find_compiler
 from enginesmith.toolchains.embedded.planning import plan_engine
 from enginesmith.toolchains.interface import BuildJob, EnginePlan, EngineRequest, Toolchain
 from enginesmith.toolchains.runtime import Runtime
