@@ -14,7 +14,8 @@ from enginesmith.settings import load_settings
 from enginesmith.store import layout
 from enginesmith.store.disk import show_size
 from enginesmith.store.locations import open_backend
-from enginesmith.toolchains.embedded.builder import find_compiler, torch_build
+from enginesmith.toolchains.embedded.builder import torch_build
+from enginesmith.toolchains.embedded.native import find_compiler
 from enginesmith.toolchains.trtllm.command import table_differences
 from enginesmith.toolchains.trtllm.environment import known_pythons, probe
 from enginesmith.toolchains.trtllm.launch import mpi_prefix

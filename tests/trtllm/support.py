@@ -10,6 +10,7 @@ from enginesmith.toolchains.engine import LoraCapacity
 from enginesmith.toolchains.interface import BuildJob, ConvertJob, EngineRequest
 from enginesmith.toolchains.runtime import Bundle
 from enginesmith.toolchains.settings import ToolchainSettings
+from tests.support.pipeline import write_recipe
 
 OLD, NEW = "0.16.0", "1.2.1"
 LLAMA_3B = ModelSpec(
@@ -75,3 +76,16 @@ def build_bundle(root, model, version=NEW, adapters=None, **fields):
         (out := root / "adapters" / name).mkdir(parents=True)
         convert_adapter(folder, out, model=job.request.model, dtype=job.request.dtype)
     return Bundle(root, model_dir=model)
+
+
+def trtllm_recipe(
+    folder, model, version=NEW, gpu="A100-80GB", adapters=None, runtimes=("python", "cpp"), **keys
+):
+    """Float16 at TP 2, with the standard suite."""
+    defaults = {
+        "toolchain": {"name": "tensorrt_llm", "version": version, "gpu": gpu},
+        "build": "--gemm_plugin auto --max_batch_size 4 --max_seq_len 96",
+        "adapters": {n: a if isinstance(a, dict) else str(a) for n, a in (adapters or {}).items()},
+        "validate": {"runtimes": list(runtimes), "max_new_tokens": 16},
+    }
+    return write_recipe(folder, model, **defaults | keys)

@@ -48,7 +48,7 @@ recipes = st.fixed_dictionaries(
     [
         "--max_batch_size 8 --fast_build --lora_target_modules attn_q mlp_gate",
         "trtllm-build \\\n  --max_batch_size=8 \\\n --fast_build # it's quicker\n"
-        "--lora_target_modules 'attn_q' mlp_gate",
+        "  # --workers 2\n--lora_target_modules 'attn_q' mlp_gate",
         "/usr/bin/trtllm-build \\ --max-batch-size 8 \\ --fast_build --max_batch_size 8 "
         "--lora_target_modules=attn_q mlp_gate",
         {
@@ -88,6 +88,7 @@ def test_a_mapping_and_a_pasted_command_read_alike(written):
         ("--gemm_plugin auto; rm -rf x", "gemm_plugin cannot be"),
         ("--fast_build maybe", "either true or false"),
         ("max_batch_size 8", "expected a flag"),
+        ("--max_batch_size 8 # folded by YAML --max_seq_len 64", "--max_seq_len follows a #"),
         ("--gemm_plugin 'auto", "Check the quotes"),
         ("--paged_kv_cache disable --kv_cache_type paged", "Keep one"),
         ("--max_output_len 10 --max_seq_len 2000", "means max_seq_len 1034"),

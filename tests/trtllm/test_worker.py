@@ -70,6 +70,12 @@ def test_a_wrong_interpreter_is_refused(new_worker, monkeypatch, tmp_path):
             toolchain().measure()
 
 
+def test_a_setting_that_names_no_version_is_refused(monkeypatch):
+    monkeypatch.setenv("ENGINESMITH_TRTLLM_PYTHONS", '{"latest": "/usr/bin/python3"}')
+    with pytest.raises(InputError, match="ENGINESMITH_TRTLLM_PYTHONS: 'latest' is not a version"):
+        toolchain().measure()
+
+
 def test_a_build_streams_its_log_and_gives_the_planned_limits(job, new_worker, caplog, monkeypatch):
     worker = new_worker()
     monkeypatch.setenv("HF_TOKEN", "hf_not_for_the_builder")

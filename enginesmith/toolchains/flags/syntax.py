@@ -10,6 +10,7 @@ from enginesmith.errors import InputError
 
 _NUMBER = re.compile(r"-?[0-9]{1,18}")
 _COMMENT = re.compile(r"(^|\s)#.*")
+_FLAG_IN_COMMENT = re.compile(r"(^|\s)#.*?(--\w+)")
 # YAML folds a continued line into a backslash and a space.
 _CONTINUATION = re.compile(r"\\(\s+|$)")
 
@@ -28,9 +29,22 @@ def read_flags(written: Mapping[str, Any] | str) -> dict[str, Any]:
     return flags
 
 
+def _without_comments(text: str) -> str:
+    """YAML's `>` joins lines, so a comment could silently swallow the flags after it."""
+    lines = text.strip().splitlines()
+    for line in lines:
+        is_commented_out = len(lines) > 1 and line.lstrip().startswith("#")
+        if not is_commented_out and (hidden := _FLAG_IN_COMMENT.search(line)):
+            raise InputError(
+                f"build: {hidden[2]} follows a #, which would hide it. Remove the comment, or "
+                "write `build: |` and give the comment a line of its own."
+            )
+    return _COMMENT.sub("", text)
+
+
 def _split_command(text: str) -> Iterable[tuple[str, Any]]:
     try:
-        words = shlex.split(_CONTINUATION.sub(" ", _COMMENT.sub("", text)))
+        words = shlex.split(_CONTINUATION.sub(" ", _without_comments(text)))
     except ValueError as error:
         raise InputError(f"build: cannot read the flags ({error}). Check the quotes.") from None
     if words and PurePosixPath(words[0]).name == "trtllm-build":

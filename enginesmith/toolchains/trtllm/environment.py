@@ -49,7 +49,10 @@ def known_pythons() -> dict[str, Path]:
     own = installed_version("tensorrt_llm")
     pythons = {own: Path(sys.executable)} if own else {}
     pythons |= load_settings().trtllm_pythons
-    return {exact_version(v): path.expanduser().absolute() for v, path in pythons.items()}
+    try:
+        return {exact_version(v): path.expanduser().absolute() for v, path in pythons.items()}
+    except InputError as error:
+        raise InputError(f"ENGINESMITH_TRTLLM_PYTHONS: {error}") from None
 
 
 def find_python(version: str) -> Path:

@@ -37,7 +37,7 @@ def compile_command(installed: Installation) -> list[str]:
     listed = os.environ.get("CPLUS_INCLUDE_PATH", "").split(os.pathsep)
     candidates = [
         *filter(None, listed),
-        installed.package_dir / "include",
+        str(installed.package_dir / "include"),
         "/app/tensorrt_llm/include",
     ]
     if not (headers := next((Path(c) for c in candidates if Path(c, _HEADER).exists()), None)):

@@ -29,7 +29,7 @@ def load(job: dict[str, Any], rank: int) -> Any:
 
 
 def generate(runner: Any, job: dict[str, Any], call: list[dict[str, Any]]) -> list[list[int]]:
-    """Each request's prompt and output, without padding. ModelRunnerCpp gives none off rank 0."""
+    """Each request's prompt and output, without padding. Only rank 0 is sure to get them."""
     import torch
 
     options: dict[str, Any] = {}
@@ -52,7 +52,7 @@ def generate(runner: Any, job: dict[str, Any], call: list[dict[str, Any]]) -> li
             output_sequence_lengths=True,
             **options,
         )
-    if not outputs:
+    if "output_ids" not in (outputs or ()):
         return []
     lengths = outputs["sequence_lengths"].tolist()
     return [outputs["output_ids"][i][0][:n].tolist() for i, (n,) in enumerate(lengths)]

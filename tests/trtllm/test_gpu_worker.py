@@ -1,0 +1,89 @@
+"""For operators: `pytest -m trtllm` on a GPU worker, against each real TensorRT-LLM there.
+
+The model is seeded, so nothing is downloaded. With two or more GPUs, engines are built at TP 2.
+"""
+
+import pytest
+
+from enginesmith import fetch, serving
+from enginesmith.doctor.release import examine_release
+from enginesmith.errors import InputError
+from enginesmith.pipeline.reports import read_report
+from enginesmith.toolchains.trtllm.command import table_differences
+from enginesmith.toolchains.trtllm.environment import known_pythons, probe
+from enginesmith.toolchains.trtllm.native import compile_command
+from enginesmith.toolchains.trtllm.versions import series_of
+from tests.support.models import ALL_SEVEN, write_adapter, write_model
+from tests.support.pipeline import run_build
+from tests.trtllm.support import trtllm_recipe
+
+pytestmark = [pytest.mark.trtllm, pytest.mark.slow, pytest.mark.timeout(3600)]
+
+NO_WORKER = pytest.mark.skip("needs a GPU worker: ENGINESMITH_TRTLLM_PYTHONS names no TensorRT-LLM")
+WIDTHS = {"hidden_size": 512, "intermediate_size": 1024}  # heads of 64, which every kernel has
+
+
+@pytest.fixture(params=list(known_pythons()) or [pytest.param(None, marks=NO_WORKER)])
+def installed(request):
+    return probe(request.param)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("gpu") / "model", **WIDTHS)
+
+
+@pytest.fixture
+def build(installed, model, tmp_path, prefect_server):
+    """Builds and publishes, which takes every blocking runtime's passing. Returns the report."""
+
+    def run(**keys):
+        target = {"version": installed.version, "gpu": installed.gpus[0].name}
+        tp_size = min(2, len(installed.gpus))
+        job = run_build(trtllm_recipe(tmp_path, model, **target, tp_size=tp_size, **keys))
+        assert job.result["release"]
+        return read_report(job.store, job.report)
+
+    return run
+
+
+def skip_without(runtime, installed):
+    if runtime == "pytorch" and series_of(installed.version) < (1, 0):
+        pytest.skip("the PyTorch backend is validated from 1.0")
+    if runtime == "triton" and (obstacle := serving.available("tensorrt_llm")):
+        pytest.skip(obstacle)
+    if runtime == "executor":
+        try:
+            compile_command(installed)
+        except InputError as error:
+            pytest.skip(str(error))
+
+
+def test_the_flag_table_matches_the_builder(installed):
+    assert table_differences(installed) == []
+
+
+@pytest.mark.parametrize("runtime", ["python", "executor", "pytorch", "triton"])
+def test_adapters_pass_in_cpp_and(runtime, installed, build, model, tmp_path):
+    skip_without(runtime, installed)
+    is_fixed = series_of(installed.version) >= (1, 2)
+    modules = ALL_SEVEN if is_fixed else ["q_proj", "o_proj", "gate_proj", "up_proj"]
+    adapters = {
+        name: write_adapter(tmp_path / name, model, seed, modules=modules)
+        for seed, name in enumerate(["one", "two"], start=1)
+    }
+    report = build(adapters=adapters, runtimes=["cpp", runtime])
+    assert report.runtimes[runtime].passed, report.runtimes[runtime].diagnosis
+    findings = examine_release(fetch("tiny", tmp_path / "fetched").path)
+    assert not [finding for finding in findings if finding.is_problem]
+
+
+def test_int8_weights_pass(build):
+    assert build(quantization="int8_weight_only").passed
+
+
+def test_a_draft_passes_through_triton(installed, build, tmp_path):
+    skip_without("triton", installed)
+    draft = write_model(tmp_path / "draft", num_hidden_layers=1, **WIDTHS)
+    report = build(draft={"model": str(draft)}, runtimes=["cpp", "triton"])
+    assert report.runtimes["triton"].acceptance_rate is not None
