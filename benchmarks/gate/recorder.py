@@ -3,10 +3,8 @@
 import shutil
 import sys
 import tempfile
-from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from unittest import mock
 
 from benchmarks.gate import runs
 from benchmarks.gate.runs import ADAPTER, OTHER_ADAPTER, Engine, Run
@@ -17,11 +15,11 @@ from enginesmith.gate.suite import Group, Suite
 from enginesmith.model.config import read_model
 from enginesmith.model.tokens import Tokens, load_tokens
 from enginesmith.sources import local_copy
-from enginesmith.toolchains.embedded import runtime as embedded
-from enginesmith.toolchains.embedded.session import EngineSession
+from enginesmith.toolchains.embedded.runtime import EmbeddedRuntime
 from enginesmith.toolchains.engine import Limits
 from enginesmith.toolchains.runtime import Bundle
 from tests.drills.faults import copy_bundle
+from tests.drills.sessions import kept_loaded
 from tests.support.engines import build_bundle
 from tests.support.models import write_adapter
 
@@ -78,13 +76,9 @@ def record(setup: Setup, engine: Engine, chosen: list[Run]) -> None:
             tp_size=engine.tp_size,
             compiled=compiled,
         )
-        with (
-            EngineSession(bundle.engine_dir, scratch / "session.log", compiled=compiled) as session,
-            mock.patch.object(embedded, "EngineSession", return_value=nullcontext(session)),
-        ):
+        with kept_loaded(bundle, scratch / "session.log", compiled):
             for run in chosen:
                 if not run.damage:
-                    session.drop_adapter(0)
                     _record(setup, run, bundle, scratch)
         for run in chosen:
             if run.damage:
@@ -96,7 +90,7 @@ def record(setup: Setup, engine: Engine, chosen: list[Run]) -> None:
 
 def _record(setup: Setup, run: Run, bundle: Bundle, workdir: Path) -> None:
     print(f"Recording {run.label}", file=sys.stderr)
-    runtime = embedded.EmbeddedRuntime(run.engine.runtime, run.engine.runtime == "cpp")
+    runtime = EmbeddedRuntime(run.engine.runtime, run.engine.runtime == "cpp")
     with run.during():
         recording = runtime.run(bundle, setup.group(run).batches, workdir, 1800)
     write_json(setup.recording_path(run), recording.model_dump(mode="json"))

@@ -114,7 +114,7 @@ def _damaged(name: str, engine: Engine, cause: str, damage: Callable[[Path], Non
 
 def _set(field_name: str, value: float, engine_dir: Path) -> None:
     with faults.edited_config(engine_dir) as config:
-        config["pretrained_config"][field_name] = value
+        config.get("pretrained_config", config)[field_name] = value
 
 
 def _swap_gate_and_up(engine_dir: Path) -> None:

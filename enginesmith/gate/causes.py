@@ -7,7 +7,10 @@ from enginesmith.gate.report import Finding
 CAUSES = {
     "bos_missing": "Set add_special_tokens to true in whatever tokenizes the prompt.",
     "bos_doubled": "Add BOS once: a chat template that writes it must not get another.",
-    "other_tokenizer": "Point preprocessing and postprocessing at the model's own tokenizer.",
+    "other_tokenizer": (
+        "Point preprocessing and postprocessing at the model's own tokenizer, with "
+        "add_special_tokens set to true."
+    ),
     "prompt_truncated": "Raise the runtime's input limit to the engine's, or refuse such prompts.",
     "prompt_echoed": "Set exclude_input_in_output, or cut the prompt off the output.",
     "adapter_not_applied": (

@@ -73,7 +73,8 @@ def _changed_prompt(request: Request, used: tuple[int, ...], vocabulary: Vocabul
     if draft is not None and request.text:
         readings = (draft.encode(request.text, add_special_tokens=add) for add in (True, False))
         whose = "the draft model's tokenizer" if list(used) in readings else whose
-    return finding("other_tokenizer", f"The prompt was read with {whose}.", evidence)
+    also = ", and its BOS token is missing" if expected[0] == bos_id not in used[:1] else ""
+    return finding("other_tokenizer", f"The prompt was read with {whose}{also}.", evidence)
 
 
 def _changed_text(request: Request, answer: Answer, tokens: Tokens) -> Finding | None:

@@ -1,7 +1,8 @@
 """Names a fault by scoring the same tokens under a reference with each suspect built in."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -11,12 +12,12 @@ from enginesmith.gate.conduct import Vocabulary
 from enginesmith.gate.judge import EVIDENCE, QUANTIZED_MARGIN, Judge
 from enginesmith.gate.reference import Reference
 from enginesmith.gate.report import Finding
-from enginesmith.gate.scores import Fault, Passage, Precision, Score
+from enginesmith.gate.scores import Fault, Floats, Passage, Precision, Score
 from enginesmith.gate.suspects import Suspect
 
 # A suspect this much better than "no fault", and within the limits, ends the search.
 _CONCLUSIVE = 10 * EVIDENCE
-_SCALES = np.geomspace(1 / 64, 64, 1200)
+_GOLDEN = (5**0.5 - 1) / 2
 
 
 @dataclass(frozen=True)
@@ -121,30 +122,22 @@ class Inquiry:
             yield from suspects.layer_suspects(shapes)
 
     def _likely_scales(self, scaling: float) -> Iterator[float]:
-        """The usual slips, then a search: a lead is nearly linear between two nearby scales."""
-        usual = dict.fromkeys((0.5, 2.0, 1 / scaling, scaling))
-        yield from (scale for scale in usual if scale != 1)
-        tried = sorted({0.0, 1.0, *usual})
-        for part in (self._parts()[1], self._parts()[1], *[self._parts()[-1]] * 2):
-            leads = [
-                np.concatenate([score.leads[:, 0] for score in self._scaled(s, part)])
-                for s in tried
-            ]
-            grid = _SCALES[2 * tried[-1] >= _SCALES]
-            low = np.clip(np.searchsorted(tried, grid) - 1, 0, len(tried) - 2)
-            known, table = np.array(tried), np.array(leads)
-            weight = ((grid - known[low]) / (known[low + 1] - known[low]))[:, None]
-            guessed = (1 - weight) * table[low] + weight * table[low + 1]
-            loss = np.logaddexp(0, guessed / self.judge.floor).sum(axis=1)
-            if loss.min() > 0.5 * np.logaddexp(0, table[tried.index(1)] / self.judge.floor).sum():
-                return
-            best = float(grid[loss.argmin()])
-            yield best
-            nearest = sorted({*tried, best}, key=lambda scale: abs(scale - best))[:3]
-            tried = sorted({1.0, *nearest})
+        """The usual slips, then a search on two answers, then a finer one on all of them."""
+        usual = [scale for scale in dict.fromkeys((0.5, 2.0, 1 / scaling, scaling)) if scale != 1]
+        yield from usual
+        _, few, _, everything = self._parts()
 
-    def _scaled(self, scale: float, part: Mapping[int, Passage]) -> list[Score]:
-        return self._reference.score(list(part.values()), Fault(scale=scale))
+        def misfit(part: Mapping[int, Passage], scale: float) -> float:
+            scores = self._reference.score(list(part.values()), Fault(scale=scale))
+            leads = np.concatenate([score.leads[:, 0] for score in scores])
+            return float(np.logaddexp(0, np.nan_to_num(leads, nan=1e9) / self.judge.floor).sum())
+
+        steps = sorted({0.0, 1.0, *usual, 4 * max(usual)})
+        at = min(range(1, len(steps) - 1), key=lambda index: misfit(few, steps[index]))
+        best = _minimum(partial(misfit, few), steps[at - 1], steps[at + 1], 8)
+        if misfit(few, best) < misfit(few, 1) / 2:
+            yield best
+            yield _minimum(partial(misfit, everything), 0.9 * best, 1.1 * best, 8)
 
     def _search(self, candidates: Iterable[Suspect]) -> Finding | None:
         """The suspect that explains the tokens best, if it beats "no fault" and fits the limits."""
@@ -200,6 +193,17 @@ class Inquiry:
         passages = [suspect.rewrite(each) if suspect.rewrite else each for each in part.values()]
         return dict(zip(part, self._reference.score(passages, suspect.fault), strict=True))
 
-    def _excess(self, index: int) -> np.ndarray:
-        excess: np.ndarray = self.scores[index].regrets / self.judge.limits[index]
-        return excess
+    def _excess(self, index: int) -> Floats:
+        return self.scores[index].regrets / self.judge.limits[index]
+
+
+def _minimum(function: Callable[[float], float], low: float, high: float, steps: int) -> float:
+    """Golden-section search."""
+    best = low + _GOLDEN * (high - low)
+    least = function(best)
+    for _ in range(steps):
+        other = low + high - best
+        if (value := function(other)) < least:
+            best, other, least = other, best, value
+        low, high = (low, other) if best < other else (other, high)
+    return best

@@ -137,7 +137,10 @@ def _sample(
         }
         if (bad := marks.get(case.index)) is not None:
             preferred = (*passage.output_ids[:bad], int(score.rivals[bad, 0]))
-            scored |= {"first_bad": bad, "expected": pieces(tokens, preferred)[-1]}
+            # Part of a character has no text of its own.
+            scored["pieces"][bad] = scored["pieces"][bad] or f"⟨id {passage.output_ids[bad]}⟩"
+            expected = pieces(tokens, preferred)[-1] or f"⟨id {preferred[-1]}⟩"
+            scored |= {"first_bad": bad, "expected": expected}
     return Sample(
         id=request.id,
         adapter=request.adapter,

@@ -27,13 +27,12 @@ def grid(report: Report) -> list[Row]:
     by_runtime = {name: runtime.checks for name, runtime in report.runtimes.items()}
     rows = []
     for name in dict.fromkeys(name for checks in by_runtime.values() for name in checks):
-        details = {
-            runtime: each[name].detail for runtime, each in by_runtime.items() if name in each
-        }
-        if len(set(details.values())) == 1:
-            covered = next(iter(details.values()))
-        else:
-            covered = "\n".join(f"{runtime}: {detail}." for runtime, detail in details.items())
+        sharing: dict[str, list[str]] = {}
+        for runtime, checks in by_runtime.items():
+            if name in checks:
+                sharing.setdefault(checks[name].detail, []).append(runtime)
+        lines = (f"{', '.join(runtimes)}: {detail}." for detail, runtimes in sharing.items())
+        covered = "\n".join(lines if len(sharing) > 1 else sharing)
         rows.append(Row(name, [checks.get(name) for checks in by_runtime.values()], covered))
     return rows
 

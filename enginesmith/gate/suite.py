@@ -96,7 +96,7 @@ class Suite:
             if not found
         }
         # Sharing a batch with the short answers saves steps, and has it outlive its neighbours.
-        batches = self._pack([self._long_generation(), *requests])
+        batches = self._pack([*requests, self._long_generation()])
         if self._batch_size > 1:
             batches += (tuple(self._requests(SINGLE, self._every_prompt[:1], SHORT_ANSWER)),)
         else:
@@ -128,18 +128,20 @@ class Suite:
 
     def _mixed(self, adapters: Sequence[str]) -> Group:
         """Every batch holds the base model. The second prompt has it last instead of first."""
-        if self._batch_size == 1:
-            return Group(MIXED, (), tuple(adapters), {MIXED: "the batch size is 1"})
         requests: list[Request] = []
         batches: tuple[tuple[Request, ...], ...] = ()
-        shortest = sorted(self._every_prompt, key=lambda prompt: len(prompt.ids))[:2]
-        for start in range(0, len(adapters), self._batch_size - 1):
-            users = [None, *adapters[start : start + self._batch_size - 1]]
+        # The last prompt is the user's or a chat, where an adapter is likeliest to show.
+        chosen = dict.fromkeys([self._every_prompt[0], self._every_prompt[-1]])
+        beside_base = max(1, self._batch_size - 1)
+        for start in range(0, len(adapters), beside_base):
+            users = [None, *adapters[start : start + beside_base]]
             first = len(requests)
-            for prompt, order in zip(shortest, (users, users[::-1]), strict=False):
+            for prompt, order in zip(chosen, (users, users[::-1]), strict=False):
                 for user in order:
                     requests += self._requests(MIXED, [prompt], SHORT_ANSWER, user, len(requests))
             batches += self._pack(requests[first:], len(users) * (self._batch_size // len(users)))
+        if all(len(batch) == 1 for batch in batches):
+            return Group(MIXED, (), tuple(adapters), {MIXED: "no two requests fit in one batch"})
         return Group(MIXED, batches, tuple(adapters))
 
     def _requests(

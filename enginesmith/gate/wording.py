@@ -11,7 +11,7 @@ END = "⟨end⟩"
 _PROMPT_EDGE = 160
 
 
-def pieces(tokens: Tokens, ids: Sequence[int], ended: bool = False) -> tuple[str, ...]:
+def pieces(tokens: Tokens, ids: Sequence[int], ended: bool = False) -> list[str]:
     """The text that each token adds. A character split over tokens goes to the last of them."""
     found = []
     for position, id_ in enumerate(ids):
@@ -24,7 +24,7 @@ def pieces(tokens: Tokens, ids: Sequence[int], ended: bool = False) -> tuple[str
             for end in (position, position + 1)
         )
         found.append(after[len(before) :])
-    return (*found, END) if ended else tuple(found)
+    return [*found, END] if ended else found
 
 
 def prompt_text(tokens: Tokens, request: Request) -> str:

@@ -1,0 +1,54 @@
+import pytest
+
+from enginesmith.gate.conduct import Vocabulary, misconduct, passage_of
+from enginesmith.model.tokens import load_tokens
+from enginesmith.toolchains.runtime import Answer, Request
+
+HELLO = (75, 72, 79, 79, 82)
+REQUEST = Request(id="plain/1", prompt_ids=(1, 75, 76), text="hi", max_new_tokens=5, end_ids=(2, 3))
+RIGHT = Answer(
+    id="plain/1", prompt_ids=(1, 75, 76), output_ids=HELLO, finish_reason="length", text="hello"
+)
+
+
+@pytest.fixture(scope="module")
+def vocabulary(tiny_model):
+    return Vocabulary(load_tokens(tiny_model), 260)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({}, None),
+        ({"text": " hello"}, None),
+        ({"prompt_ids": (75, 76)}, "bos_missing"),
+        ({"prompt_ids": (1, 1, 75, 76)}, "bos_doubled"),
+        ({"prompt_ids": (1, 75)}, "prompt_truncated"),
+        ({"prompt_ids": (1, 9)}, "other_tokenizer"),
+        ({"prompt_ids": ()}, "other_tokenizer"),
+        ({"text": "hallo"}, "other_tokenizer"),
+        ({"text": "hihello"}, "prompt_echoed"),
+        ({"output_ids": (1, 75, 76, *HELLO)}, "prompt_echoed"),
+        ({"output_ids": (*HELLO, 9)}, "unexplained"),
+        ({"output_ids": (75, 260)}, "unexplained"),
+        ({"output_ids": (75, -1)}, "unexplained"),
+        ({"output_ids": (75, 3, 72)}, "wrong_eos"),
+        ({"finish_reason": "error", "error": "LoRA task 0 not found in cache"}, "adapter_not_sent"),
+    ],
+)
+def test_what_shows_without_the_reference(vocabulary, changes, cause):
+    found = misconduct(REQUEST, RIGHT.model_copy(update=changes), vocabulary, takes_text=True)
+    assert (found and found.cause) == cause
+
+
+def test_stopping_with_no_end_id_is_early(vocabulary):
+    request = REQUEST.model_copy(update={"end_ids": (), "max_new_tokens": 9})
+    assert misconduct(request, RIGHT, vocabulary, takes_text=False).cause == "early_stop"
+
+
+@pytest.mark.parametrize("reason", ["end", "length"])
+def test_a_short_answer_counts_as_choosing_an_end_id(vocabulary, reason):
+    short = RIGHT.model_copy(update={"output_ids": (), "finish_reason": reason})
+    passage = passage_of(REQUEST, short, vocabulary)
+    assert (len(passage), passage.end_ids) == (1, (2, 3))
+    assert passage_of(REQUEST, RIGHT, vocabulary).end_ids == ()

@@ -1,0 +1,105 @@
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from enginesmith.gate import reference as module
+from enginesmith.gate.reference import Reference, ReferenceFailure
+from enginesmith.gate.scores import Fault, Passage, Precision
+from tests.drills.faults import edited_config
+
+PASSAGES = [
+    Passage("tone", (1, 17, 42), (9, 8, 7, 6), (2, 3)),
+    Passage("tone", (1, 5, 6), (30, 31, 32, 33)),
+    Passage(None, (1, 5), (30,)),
+]
+
+
+@pytest.fixture
+def reference(tiny_model, tiny_adapters, tmp_path):
+    return Reference(tiny_model, tiny_adapters, (), tmp_path / "offload")
+
+
+def regrets(scores):
+    return np.concatenate([score.regrets for score in scores])
+
+
+def test_regret_is_the_best_logit_minus_the_chosen_one(reference, tiny_model, tiny_adapters):
+    base = AutoModelForCausalLM.from_pretrained(tiny_model, dtype=torch.float32)
+    with torch.no_grad():
+        model = PeftModel.from_pretrained(base, tiny_adapters["tone"])
+        logits = model(torch.tensor([[1, 17, 42, 9, 8, 7, 6]])).logits[0, 2:]
+    chosen = [*(logits[at, id_] for at, id_ in enumerate((9, 8, 7, 6))), logits[4, 2:4].max()]
+    expected = logits.max(dim=1).values - torch.stack(chosen)
+    assert reference.score(PASSAGES)[0].regrets == pytest.approx(expected.numpy(), abs=1e-4)
+
+
+def test_the_same_tokens_are_scored_once_and_survive_a_release(reference, monkeypatch):
+    whole = reference.score(PASSAGES)
+    reference.release()
+    monkeypatch.delattr(module, "load_original")
+    head, again = reference.score([PASSAGES[0].head(2), PASSAGES[2]])
+    assert head.regrets.tolist() == whole[0].regrets[:2].tolist()
+    assert again.regrets.tolist() == whole[2].regrets.tolist()
+
+
+def test_a_suspect_leaves_no_trace(reference, tiny_model, tiny_adapters, tmp_path):
+    fault = Fault(scale=3, slicing="0.16", tp_size=2, rope="scaling and base")
+    suspected = regrets(reference.score(PASSAGES, fault))
+    fresh = regrets(Reference(tiny_model, tiny_adapters, (), tmp_path).score(PASSAGES))
+    assert regrets(reference.score(PASSAGES)).tolist() == fresh.tolist() != suspected.tolist()
+
+
+def test_a_model_that_does_not_fit_is_offloaded(tiny_model, tiny_adapters, tmp_path):
+    merged = [tiny_adapters["support"]]
+    roomy = Reference(tiny_model, tiny_adapters, merged, tmp_path / "unused")
+    tight = Reference(tiny_model, tiny_adapters, merged, tmp_path / "offload", {"cpu": 220_000})
+    for fault in (Fault(), Fault(lost_layer=1)):
+        expected = regrets(roomy.score(PASSAGES, fault))
+        assert regrets(tight.score(PASSAGES, fault)) == pytest.approx(expected, abs=1e-4)
+    noise = [np.concatenate(each.noise(PASSAGES, Precision("bfloat16"))) for each in (roomy, tight)]
+    assert noise[1] == pytest.approx(noise[0], rel=0.01)
+    assert "disk" in tight._model.hf_device_map.values()
+
+
+def as_bin(folder, copy, name, new_name, extra=None):
+    shutil.copytree(folder, copy)
+    torch.save(load_file(copy / name) | (extra or {}), copy / new_name)
+    (copy / name).unlink()
+    return copy
+
+
+def test_bin_files_score_the_same(reference, tiny_model, tiny_adapters, tmp_path):
+    model = as_bin(tiny_model, tmp_path / "m", "model.safetensors", "pytorch_model.bin")
+    adapter = as_bin(
+        tiny_adapters["tone"], tmp_path / "a", "adapter_model.safetensors", "adapter_model.bin"
+    )
+    scores = Reference(model, {"tone": adapter}, (), tmp_path / "offload").score(PASSAGES)
+    assert regrets(scores) == pytest.approx(regrets(reference.score(PASSAGES)))
+
+
+def test_pickled_code_is_not_run(tiny_model, tmp_path):
+    class Touch:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    names = "model.safetensors", "pytorch_model.bin"
+    model = as_bin(tiny_model, tmp_path / "m", *names, {"extra": Touch()})
+    with pytest.raises(ReferenceFailure):
+        Reference(model, {}, (), tmp_path / "offload").score(PASSAGES[2:])
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_repositorys_code_is_not_run(tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model, tmp_path / "m")
+    (model / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    with edited_config(model) as config:
+        config["model_type"] = "custom"
+        config["auto_map"] = {"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"}
+    with pytest.raises(ReferenceFailure):
+        Reference(model, {}, (), tmp_path / "offload").score(PASSAGES[2:])
+    assert not (tmp_path / "ran").exists()

@@ -1,0 +1,119 @@
+"""Which verdicts block, and which are kept."""
+
+import shutil
+
+import pytest
+
+from enginesmith.errors import InputError
+from tests.drills import faults
+from tests.gate.support import (
+    Dead,
+    Edited,
+    Gate,
+    Native,
+    Verdicts,
+    causes,
+    describe_engine,
+    eager,
+    faulty,
+)
+
+ONE = {"suite": "none", "prompts": ["Is the sky blue?"], "max_new_tokens": 8}
+DIGESTS = {
+    "engine": "e",
+    "model": "m",
+    "serving": "s",
+    "adapters/support": "a",
+    "adapters/tone": "b",
+}
+
+
+def checks_run(runtime):
+    return {id_.rpartition("/")[0] for asked in runtime.asked for id_ in asked}
+
+
+def test_only_what_changed_runs_again(gate):
+    verdicts = Verdicts()
+
+    def rerun(changed, settings=ONE, name="python", **traits):
+        runtime = eager(name, **traits)
+        report = gate(runtime, settings=settings, verdicts=verdicts, digests=DIGESTS | changed)
+        assert report.passed
+        assert len(report.runtimes[name].checks) == 4
+        return checks_run(runtime)
+
+    everything = {"your prompts", "adapter support", "adapter tone", "mixed batch"}
+    assert rerun({}) == everything
+    assert rerun({}, ONE | {"timeout_seconds": 900, "runtimes": ["python"]}) == set()
+    assert rerun({"adapters/tone": "new"}) == {"adapter tone", "mixed batch"}
+    assert rerun({"serving": "new"}) == set()
+    assert rerun({"engine": "new"}) == everything
+    assert rerun({}, ONE | {"tolerance": 2}) == everything
+    assert rerun({}, name="triton", takes_text=True) == everything
+    assert rerun({"serving": "new"}, name="triton", takes_text=True) == everything
+
+
+def test_a_wrong_verdict_is_kept_with_its_diagnosis(gate):
+    verdicts, options = Verdicts(), {"settings": ONE, "digests": DIGESTS}
+    first = gate(faulty(faults.adapter_scaled, 0), verdicts=verdicts, **options)
+    second = gate(Dead("python", "must not run"), verdicts=verdicts, **options)
+    assert (second.verdict, second.reason()) == ("wrong", first.reason())
+
+
+def test_could_not_run_blocks_and_is_never_kept(gate):
+    verdicts = Verdicts()
+    report = gate(Dead("cpp", "crashed with SIGSEGV"), verdicts=verdicts, reproduce="make again")
+    assert (report.verdict, report.passed, verdicts) == ("could_not_run", False, {})
+    assert "SIGSEGV" in report.reason()
+    assert "make again" in report.reason()
+
+
+def test_an_unreadable_verdict_is_judged_again(gate):
+    verdicts = Verdicts()
+    gate(eager(), settings=ONE, verdicts=verdicts, adapters={})
+    verdicts.update({key: {"checks": 3} for key in verdicts})
+    runtime = eager()
+    assert gate(runtime, settings=ONE, verdicts=verdicts, adapters={}).passed
+    assert checks_run(runtime) == {"your prompts"}
+
+
+def test_an_advisory_runtime_never_blocks(gate):
+    report = gate(eager(), Dead("pytorch", "no such backend", advisory=True), settings=ONE)
+    assert report.passed
+    assert report.summary()["runtimes"]["pytorch"]["verdict"] == "could_not_run"
+
+
+def test_a_release_needs_a_runtime_that_executes_the_engine(gate):
+    runtime = eager(executes_engine=False)
+    assert gate(runtime, settings=ONE).verdict == "could_not_run"
+    assert gate(runtime, settings=ONE, for_release=False).passed
+
+
+@pytest.mark.parametrize(("drafted", "status"), [(4, "passed"), (0, "not_shown")])
+def test_speculation_is_judged_and_its_acceptance_reported(tiny_model, tmp_path, drafted, status):
+    def counts(request, answer):
+        return {"drafted_tokens": drafted * request.speculate, "accepted_tokens": request.speculate}
+
+    bundle = describe_engine(tmp_path, tiny_model)
+    (tmp_path / "draft").mkdir()
+    runtime = Edited(Native(tiny_model, "float16"), counts, speculates=True)
+    native = Gate(bundle, tiny_model, tmp_path)(runtime, settings=ONE).runtimes["native"]
+    assert native.checks["speculative"].status == status
+    assert native.acceptance_rate == (0.25 if drafted else None)
+
+
+def test_a_reference_that_does_not_load_blocks(gate, tiny_model, tmp_path):
+    damaged = shutil.copytree(tiny_model, tmp_path / "model")
+    with faults.edited_config(damaged) as config:
+        config["num_hidden_layers"] += 1
+    verdicts = Verdicts()
+    report = gate(eager(), settings=ONE, model_dir=damaged, verdicts=verdicts)
+    assert (report.verdict, causes(report), verdicts) == ("could_not_run", ["reference_failed"], {})
+    assert "lack 9 tensors" in report.reason()
+
+
+def test_a_prompt_too_long_is_refused_before_any_runtime_starts(gate):
+    runtime = eager()
+    with pytest.raises(InputError, match=r"prompt 1 has 301 tokens.*python runtime takes at most"):
+        gate(runtime, settings={"prompts": ["x" * 300]})
+    assert runtime.asked == []
