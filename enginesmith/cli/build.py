@@ -2,8 +2,9 @@
 
 import logging
 import os
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -56,7 +57,7 @@ def build(
 
     loaded, opened = load_recipe(recipe), open_store(store)
     options = Options(recipe=str(recipe), channel=channel, rebuild=rebuild, revalidate=revalidate)
-    with opened.pins():
+    with opened.pins(), redirect_stdout(sys.stderr):  # a library's print must not spoil the JSON
         if remote:
             configure_prefect()
             from enginesmith.fleet.submit import submit

@@ -53,13 +53,7 @@ class HubOrigin(Origin):
             # Not into the Hub's own cache, which nothing would keep within bounds.
             staging = destination.parent / ".download"
             file = self._ask(
-                lambda: hub.hf_hub_download(
-                    repo,
-                    path,
-                    revision=revision,
-                    local_dir=staging,
-                    endpoint=hub.constants.ENDPOINT,
-                )
+                lambda: hub.hf_hub_download(repo, path, revision=revision, local_dir=staging)
             )
             Path(file).rename(destination)
             shutil.rmtree(staging)

@@ -27,6 +27,8 @@ def llama_70b(tiny_model, tmp_path, monkeypatch):
         hub.files["config.json"] = json.dumps(
             json.loads(hub.files["config.json"]) | LLAMA_70B
         ).encode()
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        for name in ("HUGGINGFACE_CO_URL_TEMPLATE", "ENDPOINT"):  # both are fixed at import
+            value = getattr(constants, name).replace(constants.ENDPOINT, hub.url)
+            monkeypatch.setattr(constants, name, value)
         with planned(write_recipe(tmp_path, REPO, tp_size=4, toolchain=toolchain)) as job:
             return job.plan

@@ -55,7 +55,7 @@ def test_a_rollback_is_not_undone(tiny_model, recipes, tmp_path):
     assert nightly(recipes)["tiny.yaml"]["detail"] == "ran lora, validate, publish; latest moved"
 
     registry = Registry(open_store())
-    target = registry.last("tiny").target
-    registry.rollback("tiny", "latest", target)
+    second = registry.last("tiny")
+    registry.rollback("tiny", "latest", second.id)
     assert nightly(recipes)["tiny.yaml"]["detail"] == "latest held"
-    assert registry.current("tiny", "latest", target).id.startswith(first["release"])
+    assert registry.current("tiny", "latest", second.target).id.startswith(first["release"])

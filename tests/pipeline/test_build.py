@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -91,18 +92,25 @@ def test_a_wrong_engine_is_not_published_nor_judged_twice(
 def test_a_runtime_that_could_not_run_blocks_and_is_tried_again(tiny_model, tmp_path, monkeypatch):
     recipe = write_recipe(tmp_path, tiny_model)
     with monkeypatch.context() as fault:
-        fault.setattr("enginesmith.toolchains.embedded.session.sys.executable", "/bin/false")
+        fault.setattr("enginesmith.toolchains.embedded.ranks._WORKER", "a_missing_module")
         with pytest.raises(GateError, match="cpp"):
             run_build(recipe)
     assert ran(run_build(recipe)) == {"validate", "publish"}
 
 
-def test_a_revoked_release_does_not_come_back_by_itself(tiny_model, tmp_path):
+def test_a_revoked_release_does_not_come_back_by_itself(tiny_model, tmp_path, monkeypatch):
     recipe = write_recipe(tmp_path, tiny_model)
     first = run_build(recipe)
     first.registry.revoke("tiny", first.release.id, "bad answers")
     assert "revoked: bad answers" in command("build", recipe, expect=1).stderr
 
+    build = EmbeddedToolchain.build
+
+    def without_compiling_again(toolchain, job):
+        assert job.fresh
+        build(toolchain, replace(job, fresh=False))
+
+    monkeypatch.setattr(EmbeddedToolchain, "build", without_compiling_again)
     rebuilt = run_build(recipe, rebuild=True)
     assert ran(rebuilt) == {"build", "validate", "publish"}
     assert latest(rebuilt).id == rebuilt.release.id != first.release.id

@@ -52,10 +52,14 @@ def _new_release(job: Job, candidate: Candidate, validation: Record) -> Manifest
     timings = stage_timings(job, validate=validation, benchmark=measured)
 
     def render(out: Path) -> Made:
-        write_staged_report(read_report(job.store, validation), timings, out)
+        # The verdict may have been reached under another name.
+        report = read_report(job.store, validation).model_copy(update={"title": plan.name})
+        write_staged_report(report, timings, out)
         return Made()
 
-    report_key = stage_key({"validation": validation.content, "timings": timings})
+    report_key = stage_key(
+        {"validation": validation.content, "timings": timings, "name": plan.name}
+    )
     parts = candidate.parts | {
         "": job.store.produce("report", report_key, render, name=plan.name)[0]
     }
