@@ -7,6 +7,7 @@ from typing import Any
 import psutil
 import torch
 from peft import PeftConfig, get_peft_model, load_peft_weights, set_peft_model_state_dict
+from peft.tuners.lora import LoraLayer
 from safetensors import safe_open
 from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.utils import logging as transformers_logging
@@ -55,11 +56,22 @@ def load_original(
             wrapper = get_peft_model(model, config, name)
         else:
             wrapper.add_adapter(name, config)
+        _place_adapter(model, name)
         stored = load_peft_weights(str(folder), device="cpu")
         weights = {key: tensor.float() for key, tensor in stored.items()}
         if unused := set_peft_model_state_dict(wrapper, weights, name).unexpected_keys:
             raise StageError(f"the model has no place for {unused[0]} of the adapter in {folder}")
     return model.eval()
+
+
+def _place_adapter(model: Any, name: str) -> None:
+    """Beside an offloaded layer PEFT leaves it on the meta device, where loading does nothing."""
+    for layer in model.modules():
+        if isinstance(layer, LoraLayer) and name in layer.lora_A:
+            base: Any = layer.get_base_layer()
+            if base.weight.is_meta:
+                for half in (layer.lora_A[name], layer.lora_B[name]):
+                    half.to_empty(device=base._hf_hook.execution_device)
 
 
 def stored_dtypes(model_dir: Path) -> set[str]:

@@ -27,7 +27,7 @@ runtime = load_toolchain(ToolchainSettings()).runtime
 
 
 @pytest.fixture
-def drill(tmp_path, tiny_model):
+def drill(request, tmp_path, tiny_model):
     """Runs the gate, and requires that it blocks the second runtime and only that."""
 
     def run(title, bundle, healthy, faulty, settings=None, **job):
@@ -37,6 +37,7 @@ def drill(tmp_path, tiny_model):
                 runtimes=[healthy, faulty],
                 settings=GateSettings(**settings or {"long_generation_tokens": 32}),
                 workdir=tmp_path / "gate",
+                reproduce=f"pytest tests/drills -s -k {request.node.name}",
                 **{"model_dir": tiny_model} | job,
             )
         )

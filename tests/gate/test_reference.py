@@ -54,16 +54,18 @@ def test_a_suspect_leaves_no_trace(reference, tiny_model, tiny_adapters, tmp_pat
     assert regrets(reference.score(PASSAGES)).tolist() == fresh.tolist() != suspected.tolist()
 
 
+@pytest.mark.filterwarnings("error:.*meta parameter")
 def test_a_model_that_does_not_fit_is_offloaded(tiny_model, tiny_adapters, tmp_path):
-    merged = [tiny_adapters["support"]]
-    roomy = Reference(tiny_model, tiny_adapters, merged, tmp_path / "unused")
-    tight = Reference(tiny_model, tiny_adapters, merged, tmp_path / "offload", {"cpu": 220_000})
+    adapters, merged = {"tone": tiny_adapters["tone"]}, [tiny_adapters["support"]]
+    memory = dict.fromkeys([*range(min(1, torch.cuda.device_count())), "cpu"], 220_000)
+    roomy = Reference(tiny_model, adapters, merged, tmp_path / "unused")
+    tight = Reference(tiny_model, adapters, merged, tmp_path / "offload", memory)
     for fault in (Fault(), Fault(lost_layer=1)):
         expected = regrets(roomy.score(PASSAGES, fault))
         assert regrets(tight.score(PASSAGES, fault)) == pytest.approx(expected, abs=1e-4)
     noise = [np.concatenate(each.noise(PASSAGES, Precision("bfloat16"))) for each in (roomy, tight)]
     assert noise[1] == pytest.approx(noise[0], rel=0.01)
-    assert "disk" in tight._model.hf_device_map.values()
+    assert any(weight.is_meta for weight in tight._model.parameters())
 
 
 def as_bin(folder, copy, name, new_name, extra=None):
