@@ -2,7 +2,7 @@
 #
 # This keeps the report's version, so `plan` warns of the LoRA modules that 0.16 splits wrongly
 # across ranks, and validation blocks the release if the cpp runtime's answers are affected.
-# To publish, set version to 1.2.1, or give the adapter `merge: true`.
+# To publish, give the adapter `merge: true`, or use 1.2.1 (see docs/tensorrt-llm.md on its python).
 name: llama-3.2-3b-lora
 model: unsloth/Llama-3.2-3B-Instruct
 dtype: float16

@@ -17,6 +17,9 @@ build: >-
 adapters:
   chinese: FlagAlpha/Llama2-Chinese-7b-Chat-LoRA
 
+validate:
+  runtimes: [cpp]  # what the benchmark runs; 1.2's python runner may not split adapters across ranks
+
 benchmark:
   task_ids: 8
   requests: 256

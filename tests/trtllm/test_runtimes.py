@@ -121,6 +121,12 @@ def test_a_request_past_the_limits_is_an_error_and_never_a_shorter_answer(
     assert (fits.finish_reason, len(fits.output_ids)) == ("length", 2)
 
 
+@pytest.mark.parametrize("version", [OLD, NEW])
+def test_the_python_runner_of_1_2_is_doubted_with_adapters(version, lora_bundle, tmp_path, caplog):
+    run("python", lora_bundle(version), [], tmp_path)
+    assert ("may not split adapters" in caplog.text) == (version == NEW)
+
+
 def test_a_batch_too_big_for_one_call_is_split(lora_bundle, tmp_path):
     batch = [ask(str(i), prompt=(i + 4,) * 30, count=2) for i in range(5)]
     assert len(outputs(run("python", lora_bundle(NEW), [batch], tmp_path))) == 5

@@ -1,5 +1,6 @@
 """TensorRT-LLM's runtimes. Each is a subprocess that appends one JSON line for each answer."""
 
+import logging
 from abc import abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,6 +23,8 @@ from enginesmith.toolchains.trtllm.explanations import explain, last_lines
 from enginesmith.toolchains.trtllm.launch import mpi_command
 from enginesmith.toolchains.trtllm.placeholder import write_placeholder
 from enginesmith.toolchains.trtllm.versions import series_of
+
+log = logging.getLogger(__name__)
 
 Rows = list[list[dict[str, Any]]]
 
@@ -128,6 +131,15 @@ class PythonRunner(CppRunner):
     """ModelRunner, which the same script drives."""
 
     name = "python"
+
+    def command(self, bundle: Bundle, rows: Rows, workdir: Path) -> list[str]:
+        if bundle.adapters and bundle.engine.tp_size > 1 and series_of(self.version) >= (1, 1):
+            log.warning(
+                "ModelRunner in TensorRT-LLM %s may not split adapters across ranks. If python "
+                "alone fails, remove it from validate.runtimes and serve with a C++ runtime.",
+                self.version,
+            )
+        return super().command(bundle, rows, workdir)
 
     def limits(self, engine: EngineInfo) -> Limits:
         limits = super().limits(engine)
