@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from enginesmith import serving
 from enginesmith.model.tokens import load_tokens
@@ -38,7 +39,7 @@ def ask_triton(prompt: str) -> Iterator[str]:
 
     with serve(RELEASE, log=FOLDER / "triton.log") as server:
         for adapter in ADAPTERS:
-            fields = {"adapter": adapter} if adapter else {}
+            fields: dict[str, Any] = {"adapter": adapter} if adapter else {}
             yield server.generate(text_input=prompt, max_tokens=NEW_TOKENS, **fields)["text_output"]
 
 

@@ -4,7 +4,7 @@ import contextvars
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, cast
 
 from prefect import flow
 from prefect.artifacts import create_table_artifact
@@ -16,7 +16,7 @@ from enginesmith.fleet.recipes import recipe_files
 from enginesmith.fleet.summary import Row, describe, digest
 from enginesmith.fleet.token import load_hub_token
 from enginesmith.flows.build import build_planned
-from enginesmith.pipeline.job import Job, Options
+from enginesmith.pipeline.job import Options
 from enginesmith.pipeline.stages.publish import publish
 from enginesmith.pipeline.start import needs_work, start_job
 from enginesmith.recipe import load_recipe
@@ -58,7 +58,7 @@ def rebuild_all(
     create_table_artifact([dict(row) for row in rows], key="rebuild-all", description=headline)
     log.info("%s", headline)
     if notify and changes:
-        Block.load(notify).notify(changes, subject=f"enginesmith: {headline}")
+        cast(Any, Block.load(notify)).notify(changes, subject=f"enginesmith: {headline}")
     if any(row["outcome"] == "failed" for row in rows):
         raise StageError(f"{headline}\n{changes}")
     return rows
@@ -70,7 +70,7 @@ def _refresh(path: Path, location: str | None, use_pools: bool) -> Row:
     try:
         store = open_store(location)
         with store.pins():
-            job: Job = start_job(load_recipe(path), store, options)
+            job = start_job(load_recipe(path), store, options)
             if needs_work(job):
                 build_planned(job)
             else:

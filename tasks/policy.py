@@ -22,7 +22,6 @@ def _is_transient(_task: Any, _run: Any, state: State) -> bool:
 def retried(work: Callable[P, R], run_name: str | None = None) -> Task[P, R]:
     """A task that is retried only for faults that may pass. The store is its only cache."""
     return task(
-        work,
         name=work.__name__.replace("_", "-"),
         task_run_name=run_name,
         cache_policy=NO_CACHE,
@@ -30,4 +29,4 @@ def retried(work: Callable[P, R], run_name: str | None = None) -> Task[P, R]:
         retries=len(RETRY_DELAYS_SECONDS),
         retry_delay_seconds=RETRY_DELAYS_SECONDS,
         retry_condition_fn=_is_transient,
-    )
+    )(work)

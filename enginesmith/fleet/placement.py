@@ -61,7 +61,7 @@ def needs_of(plan: Plan, step: Step) -> Estimate:
     if step == "validate":
         recipe = plan.recipe
         seconds += recipe.gate.timeout_seconds * len(plan.runtimes)
-        seconds += recipe.benchmark.timeout_seconds if recipe.benchmark else 0
+        seconds += math.ceil(recipe.benchmark.timeout_seconds) if recipe.benchmark else 0
     on_gpu = step != "prepare" and not plan.target.gpu.startswith("cpu-")
     return Estimate(
         disk_bytes=math.ceil(disk_bytes * _DISK_MARGIN),

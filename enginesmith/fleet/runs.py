@@ -36,8 +36,8 @@ def wait_for(
                 on_poll()
         except BaseException:
             with contextlib.suppress(Exception):
-                stop = Cancelled() if run.state and run.state.is_scheduled() else Cancelling()
-                client.set_flow_run_state(run.id, stop)
+                queued = run.state and run.state.is_scheduled()
+                client.set_flow_run_state(run.id, Cancelled() if queued else Cancelling())
             raise
     return run
 

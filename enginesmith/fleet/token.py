@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from typing import cast
 
 from prefect.blocks.system import Secret
 
@@ -12,4 +13,5 @@ def load_hub_token() -> None:
     """In the environment it is hidden from logs and from subprocesses like any other secret."""
     if not os.environ.get("HF_TOKEN"):
         with contextlib.suppress(ValueError):  # there is no such block
-            os.environ["HF_TOKEN"] = str(Secret.load(SECRET_BLOCK).get()).strip()
+            block = cast("Secret[str]", Secret.load(SECRET_BLOCK))
+            os.environ["HF_TOKEN"] = block.get().strip()

@@ -48,7 +48,7 @@ class S3Origin(Origin):
                 try:
                     self._client.download_file(bucket, root + path, str(destination), Config=config)
                 except RetriesExceededError as error:
-                    raise ConnectionError(error.last_exception) from None
+                    raise ConnectionError(str(error)) from None
             if self.listing().files.get(path, entry).stamp != entry.stamp:
                 raise TransientError(f"s3://{bucket}/{root}{path} changed during the run.")
 

@@ -33,9 +33,12 @@ def validate(job: Job) -> None:
             report = _run_gate(job, candidate, bundle, workdir)
             write_staged_report(report, stage_timings(job), out)
             _keep_logs(workdir, out / "logs")
-            meta = {"verdict": report.verdict, "reason": report.reason()}
-            meta |= {"summary": report.summary(), "environment": environment}
-            meta["tokens"] = _describe_tokens(bundle)
+            meta = {
+                "verdict": report.verdict,
+                "reason": report.reason(),
+                "summary": report.summary() | {"environment": environment},
+                "tokens": _describe_tokens(bundle),
+            }
         if report.verdict == "could_not_run":
             # Kept for people to read, under a kind that is never looked up as a verdict.
             key = candidate.validation_key
@@ -97,7 +100,9 @@ def _run_gate(job: Job, candidate: Candidate, bundle: Bundle, workdir: Path) -> 
             workdir=workdir,
             digests=candidate.digests | {"serving": stage_key({"serving": plan.serving})},
             checkpoint=checkpoint if has_checkpoint else None,
-            draft_tokenizer=plan.draft and job.folder("tokenizer", plan.draft.tokenizer_key),
+            draft_tokenizer=job.folder("tokenizer", plan.draft.tokenizer_key)
+            if plan.draft
+            else None,
             reproduce=shlex.join(["enginesmith", "build", job.options.recipe, "--revalidate"]),
             title=plan.name,
         )
