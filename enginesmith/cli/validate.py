@@ -75,12 +75,13 @@ def validate(
     originals = Originals(
         model=model, revision=revision, adapters=_named(adapter or []), merged=merged or ()
     )
-    folder = _report_folder(report)
+    stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
+    folder = _report_folder(report, stamp)
     outcome = validate_folder(
         engine_dir,
         originals,
         settings,
-        folder,
+        folder / f"logs-{stamp}",
         checkpoint=checkpoint,
         reproduce=shlex.join(["enginesmith", *sys.argv[1:]]),
     )
@@ -121,11 +122,10 @@ def _named(adapters: list[str]) -> dict[str, str]:
     return named
 
 
-def _report_folder(chosen: Path | None) -> Path:
+def _report_folder(chosen: Path | None, name: str) -> Path:
     """Checked now, so that no run is lost for want of it; made only when there is something."""
     from enginesmith.settings import load_settings
 
-    name = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
     folder = (chosen or load_settings().home / "reports" / name).absolute()
     nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):

@@ -40,6 +40,7 @@ CAUSES = {
         "max_new_tokens. If none shows a change, the adapter is untrained."
     ),
     "rope_lost": "Convert again, keeping rope_theta and rope_scaling (or rope_parameters).",
+    "window_lost": "Give the runtime the model's sliding_window as max_attention_window_size.",
     "early_stop": "Check the runtime's output limit, KV cache size and stop words.",
     "wrong_eos": (
         "Stop at every id in the model's generation_config.json and at no other: one as end_id, "

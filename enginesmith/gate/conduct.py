@@ -69,7 +69,7 @@ def _changed_prompt(request: Request, used: tuple[int, ...], vocabulary: Vocabul
         summary = f"The prompt was cut from {len(expected)} tokens to {len(used)}."
         return finding("prompt_truncated", summary, evidence)
     whose = "another tokenizer"
-    draft = vocabulary.draft and vocabulary.draft.tokenizer
+    draft = vocabulary.draft.tokenizer if vocabulary.draft else None
     if draft is not None and request.text:
         readings = (draft.encode(request.text, add_special_tokens=add) for add in (True, False))
         whose = "the draft model's tokenizer" if list(used) in readings else whose

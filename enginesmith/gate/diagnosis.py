@@ -115,7 +115,7 @@ class Inquiry:
         if shapes:
             yield from suspects.slicing_suspects(subject.tp_size)
         yield from suspects.prompt_suspects(subject.vocabulary.tokens.bos_id)
-        yield from suspects.rope_suspects(self._reference.rope_faults())
+        yield from map(suspects.setting_suspect, self._reference.setting_faults())
         if shapes:
             yield from suspects.module_suspects(shapes)
             yield from map(suspects.scale_suspect, self._likely_scales(shapes[0].scaling))

@@ -10,9 +10,10 @@ from enginesmith.gate.causes import explain_failure, finding
 from enginesmith.gate.conduct import misconduct, passage_of
 from enginesmith.gate.diagnosis import Inquiry, Subject
 from enginesmith.gate.reference import Reference
-from enginesmith.gate.report import Check, Finding, GroupResult, Sample, Status
+from enginesmith.gate.report import Check, Finding, GroupResult, Sample, Status, worst
+from enginesmith.gate.scores import Passage
 from enginesmith.gate.suite import Group
-from enginesmith.gate.wording import coverage, pieces, prompt_text
+from enginesmith.gate.wording import coverage, end_coverage, pieces, prompt_text
 from enginesmith.toolchains.runtime import Answer, Recording, Request
 
 MERGED = "merged adapters"
@@ -45,7 +46,8 @@ def examine(
     """Without `diagnose`, no suspects are tried: the cause is known from another group."""
     answers = {answer.id: answer for answer in recording.answers}
     died = explain_failure(recording.failure or "it left a request unanswered", recording.log)
-    cases, passages = [], []
+    cases: list[_Case] = []
+    passages: list[Passage] = []
     for request in group.requests:
         if (answer := answers.get(request.id)) is None:
             cases.append(_Case(request, None, died))
@@ -72,7 +74,7 @@ def examine(
         _check(name, members, cases, group, inquiry, marks, subject)
         for name, members in by_check.items()
     ]
-    if inquiry and all(check.status == "passed" for check in checks):
+    if inquiry and worst(check.status for check in checks) == "passed":
         checks, found = _require_effect(group, checks, cases, inquiry, subject)
     checks += [
         Check(name=name, status="skipped", detail=why) for name, why in group.skipped.items()
@@ -113,6 +115,11 @@ def _check(
     samples = tuple(_sample(case, inquiry, marks, subject) for case in members)
     wrong = [c for c in members if c.index in marks or (c.problem and not c.could_not_run)]
     failed = wrong or [case for case in members if case.could_not_run]
+    if not failed and name == suite.END_IDS and inquiry:
+        reached = {score.end_id for score in inquiry.scores if score.end_id is not None}
+        detail = end_coverage(members[0].request.end_ids, reached)
+        seen: Status = "passed" if reached else "skipped"
+        return Check(name=name, status=seen, detail=detail, samples=samples)
     if not failed:
         answers = {case.request.id: case.answer for case in cases if case.answer}
         return Check(

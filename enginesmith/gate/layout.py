@@ -44,7 +44,11 @@ def heading(name: str, runtime: RuntimeReport) -> str:
 def cell(check: Check | None) -> str:
     if check is None:
         return "-"
-    regret = "" if check.max_regret is None else f" ({check.max_regret:.3g})"
+    regret = (
+        ""
+        if check.max_regret is None or check.status == "skipped"
+        else f" ({check.max_regret:.3g})"
+    )
     return STATUS_WORDS[check.status] + regret
 
 

@@ -59,7 +59,8 @@ def load_original(
         _place_adapter(model, name)
         stored = load_peft_weights(str(folder), device="cpu")
         weights = {key: tensor.float() for key, tensor in stored.items()}
-        if unused := set_peft_model_state_dict(wrapper, weights, name).unexpected_keys:
+        result: Any = set_peft_model_state_dict(wrapper, weights, name)
+        if unused := result.unexpected_keys:
             raise StageError(f"the model has no place for {unused[0]} of the adapter in {folder}")
     return model.eval()
 

@@ -4,6 +4,7 @@ import gc
 import logging
 import math
 import shutil
+import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -32,6 +33,7 @@ from enginesmith.toolchains.runtime import Request
 
 logger = logging.getLogger(__name__)
 
+_LOADING = threading.Lock()  # transformers patches torch for the whole process while it loads
 _TOKENS_PER_PASS = 2048
 _EXACT_IN = {"float16": {"F16", "BF16"}, "bfloat16": {"BF16"}}
 
@@ -73,7 +75,8 @@ class Reference:
 
     def noise(self, passages: Sequence[Passage], precision: Precision) -> list[Floats]:
         """At each choice, how far rounding moves the gap between two likely tokens."""
-        pairs = zip(self.score(passages), self._cached(passages, NO_FAULT, precision), strict=True)
+        noisy = self._cached(passages, Fault(packed=True), precision)
+        pairs = zip(self.score(passages), noisy, strict=True)
         errors = [np.pad(rounded.leads - exact.leads, ((0, 0), (0, 1))) for exact, rounded in pairs]
         return [np.nan_to_num(math.sqrt(2) * error.std(axis=1, ddof=1)) for error in errors]
 
@@ -98,12 +101,13 @@ class Reference:
         scaling = adapted[0].scaling[self._names[name]]
         return AdapterShape(tuple(sorted(set(modules))), tuple(sorted(set(layers))), scaling)
 
-    def rope_faults(self) -> list[Fault]:
-        """The RoPE settings that this model has to lose."""
+    def setting_faults(self) -> list[Fault]:
+        """The settings that this model has to lose."""
         rope = getattr(self._model.config, "rope_parameters", None) or {}
         possible = {
             Fault(rope="scaling"): rope.get("rope_type", "default") != "default",
             Fault(rope="scaling and base"): rope.get("rope_theta") not in (None, DEFAULT_ROPE_BASE),
+            Fault(window_lost=True): getattr(self._model.config, "sliding_window", None),
         }
         return [fault for fault, applies in possible.items() if applies]
 
@@ -112,7 +116,7 @@ class Reference:
         if self._loaded is None:
             logger.info("Loading the reference")
             memory = self._memory or free_memory()
-            with _failures_explained():
+            with _LOADING, _failures_explained():
                 self._loaded = load_original(
                     self._model_dir, self._folders, memory, self._offload_dir
                 )
@@ -224,12 +228,14 @@ def _score(passage: Passage, logits: torch.Tensor, like: Score | None) -> Score:
     """Against the best rivals, or against those of `like`."""
     ids = [*passage.output_ids, *passage.end_ids[:1]]
     chosen = torch.tensor(ids, device=logits.device)[:, None]
-    own = logits.gather(1, chosen)
+    own, end_id = logits.gather(1, chosen), None
     if passage.end_ids:
-        own[-1] = logits[-1, list(passage.end_ids)].max()
+        end_id = passage.end_ids[int(logits[-1, list(passage.end_ids)].argmax())]
+        own[-1] = logits[-1, end_id]
         logits[-1, list(passage.end_ids)] = -math.inf
     if like is None:
         rivals = logits.scatter_(1, chosen, -math.inf).topk(RIVALS).indices
     else:
         rivals = torch.from_numpy(like.rivals).to(logits.device)
-    return Score(rivals.cpu().numpy(), (logits.gather(1, rivals) - own).cpu().double().numpy())
+    leads = logits.gather(1, rivals) - own
+    return Score(rivals.cpu().numpy(), leads.cpu().double().numpy(), end_id)

@@ -39,12 +39,16 @@ class Score:
     rivals: NDArray[np.int64]
     leads: Floats
     """A rival's logit minus the chosen token's."""
+    end_id: int | None = None
+    """If the passage stopped: the end id that the reference likes best there."""
 
     @property
     def regrets(self) -> Floats:
         return np.maximum(self.leads[:, 0], 0)
 
     def head(self, choices: int) -> "Score":
+        if choices >= len(self.leads):
+            return self
         return Score(self.rivals[:choices], self.leads[:choices])
 
 
@@ -61,10 +65,13 @@ class Fault:
     slicing: Slicing | None = None
     tp_size: int = 1
     rope: Literal["scaling", "scaling and base"] | None = None
+    window_lost: bool = False
     unmerged: bool = False
+    packed: bool = False
+    """Noise rather than a fault: the packed arrays round B x scale to the adapter's own dtype."""
 
     def without_adapter(self) -> "Fault":
-        return Fault(rope=self.rope, unmerged=self.unmerged)
+        return Fault(rope=self.rope, window_lost=self.window_lost, unmerged=self.unmerged)
 
 
 NO_FAULT = Fault()

@@ -42,12 +42,17 @@ def built_in(fault: Fault, model: Any, adapter: str | None) -> Iterator[None]:
         if fault.rope:
             for owner in [module for module in model.modules() if hasattr(module, "rotary_emb")]:
                 change(owner, "rotary_emb", _plain_rope(owner.rotary_emb, fault))
+        if fault.window_lost:
+            change(model.config, "sliding_window", 1 << 30)
         if adapter is not None and fault != fault.without_adapter():
             for number, module, layer in adapted_layers(model, adapter):
                 a, b = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
                 lost = module == fault.lost_module or number == fault.lost_layer
                 scale = 0 if lost else fault.scale * layer.scaling[adapter]
-                new_a, new_b = _sliced(fault, module, a.data, b.data * scale, model.config)
+                scaled = b.data * scale
+                if fault.packed and torch.equal(b.data.bfloat16().float(), b.data):
+                    scaled = scaled.bfloat16().float()
+                new_a, new_b = _sliced(fault, module, a.data, scaled, model.config)
                 change(a, "data", new_a)
                 change(b, "data", new_b)
                 change(layer, "scaling", layer.scaling | {adapter: 1.0})

@@ -52,10 +52,10 @@ def prompt_suspects(bos_id: int | None) -> Iterator[Suspect]:
     yield Suspect("bos_missing", "The prompt's first token is lost.", rewrite=without_first)
 
 
-def rope_suspects(faults: Sequence[Fault]) -> list[Suspect]:
-    return [
-        Suspect("rope_lost", f"The model's RoPE {fault.rope} got lost.", fault) for fault in faults
-    ]
+def setting_suspect(fault: Fault) -> Suspect:
+    if fault.window_lost:
+        return Suspect("window_lost", "The model's sliding attention window got lost.", fault)
+    return Suspect("rope_lost", f"The model's RoPE {fault.rope} got lost.", fault)
 
 
 def swap_suspects(names: Sequence[str]) -> list[Suspect]:

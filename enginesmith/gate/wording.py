@@ -1,6 +1,6 @@
 """Tokens as text, and what a check covered in words."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from enginesmith.gate import suite
 from enginesmith.gate.suite import Group
@@ -38,14 +38,6 @@ def prompt_text(tokens: Tokens, request: Request) -> str:
 def coverage(check: str, group: Group, answers: Mapping[str, Answer]) -> str:
     requests = [request for request in group.requests if suite.check_of(request) == check]
     outputs = [answers[request.id].output_ids for request in requests]
-    if check == suite.END_IDS:
-        # The n-th prompt leads towards the n-th id.
-        ids = requests[0].end_ids
-        reached = [id_ for id_, output in zip(ids, outputs, strict=True) if len(output) == 1]
-        said = [f"stopped at {_listed(reached)}"] if reached else []
-        if missed := [id_ for id_ in ids if id_ not in reached]:
-            said.append(f"could not lead the model to {_listed(missed)}")
-        return "; ".join(said)
     if check == suite.SINGLE:
         twin = next(
             answers[other.id].output_ids
@@ -59,6 +51,13 @@ def coverage(check: str, group: Group, answers: Mapping[str, Answer]) -> str:
     longest = max(len(request.prompt_ids) for request in requests)
     prompts = f"{len(requests)} prompts of up to" if len(requests) > 1 else "a prompt of"
     return f"{prompts} {longest:,} tokens, {sum(map(len, outputs)):,} generated, batch of {largest}"
+
+
+def end_coverage(end_ids: Sequence[int], reached: Collection[int]) -> str:
+    said = [f"stopped at {_listed(sorted(reached))}"] if reached else []
+    if missed := [id_ for id_ in end_ids if id_ not in reached]:
+        said.append(f"could not lead the model to {_listed(missed)}")
+    return "; ".join(said)
 
 
 def _listed(ids: Sequence[int]) -> str:

@@ -23,7 +23,7 @@ def test_a_healthy_engine_passes(tiny_bundle, tiny_model, tiny_adapters, tmp_pat
     assert result["passed"] is True
     found = {name: (each["passed"], each["diagnosis"]) for name, each in result["runtimes"].items()}
     assert found == {"python": (True, None), "cpp": (True, None)}
-    assert (tmp_path / "my report" / "cpp" / "cpp.log").exists()
+    assert list((tmp_path / "my report").glob("logs-*/cpp/cpp.log"))
 
 
 @pytest.mark.slow

@@ -5,7 +5,16 @@ import shutil
 import pytest
 
 from tests.drills import faults
-from tests.gate.support import Dead, Gate, causes, eager, faulty, uncompiled
+from tests.gate.support import (
+    Dead,
+    Gate,
+    Native,
+    causes,
+    describe_engine,
+    eager,
+    faulty,
+    uncompiled,
+)
 from tests.support.models import FIXTURES, write_adapter
 
 FEW = {"suite": "none", "prompts": ["Is the sky blue?", "Tell me", [1, 17, 42], "Zürich, 1850:"]}
@@ -130,3 +139,36 @@ def test_a_dead_runtime_is_explained_from_its_log(gate, failure, log, cause):
     report = gate(Dead("cpp", failure, log))
     assert (report.verdict, causes(report, "cpp")) == ("could_not_run", [cause])
     assert report.runtimes["cpp"].log == log
+
+
+def test_a_fault_within_the_limits_is_caught_by_the_way_near_ties_fall(tiny_model, tmp_path):
+    adapters = {"faint": write_adapter(tmp_path / "faint", tiny_model, seed=1, gain=0.012)}
+    bundle = uncompiled(tmp_path / "bundle", tiny_model, adapters, "bfloat16", tp_size=1)
+    runtime = faulty(faults.adapter_scaled, 0, module="k_proj")
+    gate = Gate(bundle, tiny_model, tmp_path, adapters=adapters)
+    report = gate(runtime, settings={"max_new_tokens": 48, "tolerance": 2})
+    measured = report.runtimes["python"].groups[1].measurement
+    assert measured.max_regret < measured.token_limit
+    assert measured.mean_regret < measured.mean_limit
+    assert (report.verdict, causes(report)) == ("wrong", ["adapter_module_lost"])
+
+
+def test_a_lost_attention_window_is_named(tmp_path):
+    model = FIXTURES / "models/mistral"
+    unbounded = shutil.copytree(model, tmp_path / "model")
+    with faults.edited_config(unbounded) as config:
+        config["sliding_window"] = None
+    gate = Gate(describe_engine(tmp_path, model), model, tmp_path)
+    report = gate(Native(unbounded, "float16"), settings={"long_prompt_tokens": 200})
+    assert causes(report, "native") == ["window_lost"]
+
+
+def test_every_end_id_must_end_an_answer(gate, tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    (model / "generation_config.json").write_text(f'{{"eos_token_id": {[2, *range(200, 230)]}}}')
+    healthy = gate(eager(), model_dir=model, adapters={}).runtimes["python"].checks["end ids"]
+    assert healthy.status == "passed"
+    assert healthy.detail.startswith("stopped at ids 2")
+
+    only_the_first = faulty(faults.requests_changed, end_ids=lambda ids: ids[:1])
+    assert causes(gate(only_the_first, model_dir=model, adapters={})) == ["wrong_eos"]

@@ -1,9 +1,12 @@
 """No false alarm, on any shape of engine."""
 
+import json
+
 import pytest
+from safetensors.torch import load, save_file
 
 from tests.gate.support import Gate, Native, describe_engine, eager, uncompiled
-from tests.support.models import FIXTURES, write_model
+from tests.support.models import FIXTURES, write_adapter, write_model
 
 MODELS = sorted((FIXTURES / "models").iterdir())
 
@@ -14,10 +17,10 @@ def statuses(report, runtime="python"):
 
 def test_the_standard_suite_covers_every_check(gate):
     report = gate(eager(), settings={"prompts": ["is sky blue?", [1, 17, 42]]})
-    assert statuses(report) == dict.fromkeys(
+    assert statuses(report) == {"end ids": "skipped"} | dict.fromkeys(
         [
             *("plain", "chat", "non-ASCII", "your prompts", "long generation", "batch vs single"),
-            *("end ids", "long prompt", "adapter support", "adapter tone", "mixed batch"),
+            *("long prompt", "adapter support", "adapter tone", "mixed batch"),
         ],
         "passed",
     )
@@ -76,3 +79,19 @@ def test_a_merged_adapter_beside_another_in_bfloat16_with_tight_limits(tmp_path)
     found = statuses(report)
     assert (found["merged adapters"], found["adapter rs.1"]) == ("passed", "passed")
     assert (found["mixed batch"], found["batch vs single"]) == ("skipped", "skipped")
+
+
+def test_a_strong_bfloat16_adapter_and_a_merge_pass_in_float16(tiny_model, tiny_adapters, tmp_path):
+    """Scaling B rounds it to bfloat16 again, which is coarser than anything the engine does."""
+    strong = write_adapter(tmp_path / "strong", tiny_model, gain=1)
+    weights = strong / "adapter_model.safetensors"
+    save_file({name: w.bfloat16() for name, w in load(weights.read_bytes()).items()}, weights)
+    config = json.loads((strong / "adapter_config.json").read_text())
+    (strong / "adapter_config.json").write_text(json.dumps(config | {"lora_alpha": 19}))
+    adapters, merged = {"strong": strong}, [tiny_adapters["tone"]]
+    bundle = uncompiled(tmp_path / "b", tiny_model, adapters, merge=merged, tp_size=1)
+    gate = Gate(bundle, tiny_model, tmp_path, adapters=adapters, merged=merged)
+    report = gate(eager(), settings={"max_new_tokens": 48})
+    assert report.passed, report.reason()
+    for group in report.runtimes["python"].groups:
+        assert group.measurement.mean_regret < group.measurement.mean_limit / 2
