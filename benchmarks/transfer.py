@@ -1,6 +1,6 @@
 """Fetch against rclone and upload against s5cmd, on a MinIO of its own.
 
-python -m benchmarks.transfer [--gb 2.1] [--rounds 5] [--json]
+python -m benchmarks.transfer [--gb 2.1] [--rounds 3] [--json]
 """
 
 import argparse
@@ -69,6 +69,8 @@ def fetch_command(store: Store, dest: Path) -> list[str | Path]:
 def run(root: Path, size: int, rounds: int) -> dict:
     with minio_server(root / "minio") as settings:
         os.environ.update(settings, ENGINESMITH_HOME=str(root / "home"))
+        # An installed package has its bytecode; here the warm-up round writes it.
+        os.environ.update(PYTHONDONTWRITEBYTECODE="", PYTHONPYCACHEPREFIX=str(root / "bytecode"))
         bucket, dest = make_bucket(settings), root / "dest"
         store, small_store = open_store(f"{bucket}/large"), open_store(f"{bucket}/small")
         engine = write_engine(root / "engine", size)
@@ -90,12 +92,15 @@ def run(root: Path, size: int, rounds: int) -> dict:
 
         empty_store()
         publish(store, engine, "one")
+        empty = open_store(f"{bucket}/empty")
+        publish(empty, write_engine(root / "empty", 0), "one")
         remote = f":s3,provider=Minio,env_auth,endpoint='{settings['AWS_ENDPOINT_URL']}':"
         parts = f"{remote}{store.location.removeprefix('s3://')}/releases/llama/parts"
         rclone = [find_tool("rclone"), "--config=", "copy", "--ignore-checksum", parts, dest]
         fetches = {
             "rclone copy, unverified": rclone,
             "enginesmith fetch, verified": fetch_command(store, dest),
+            "of which start-up (an empty engine)": fetch_command(empty, dest),
         }
         fetch = interleave(fetches, rounds=rounds, before=empty_dest, env=settings)
 
@@ -124,7 +129,7 @@ def run(root: Path, size: int, rounds: int) -> dict:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gb", type=float, default=2.1)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     if not all(map(find_tool, ("minio", "rclone", "s5cmd"))):

@@ -9,10 +9,11 @@ from enginesmith.errors import InputError, IntegrityError, TransientError
 from enginesmith.fetching.destination import Destination
 from enginesmith.fetching.staging import finish, stage_files
 from enginesmith.fetching.targets import Machine, check_loads, choose
-from enginesmith.registry import Manifest, Registry
+from enginesmith.registry import Manifest
+from enginesmith.registry.reader import Reader
 from enginesmith.registry.references import Reference, short
-from enginesmith.store import open_store
 from enginesmith.store.disk import disk_errors, remove
+from enginesmith.store.locations import open_backend
 from enginesmith.store.transfer import Progress
 
 log = logging.getLogger(__name__)
@@ -58,13 +59,9 @@ def fetch(
         destination = Destination(Path(dest))
         destination.check()
         served_at = Path(serving_path or destination.path)
-        registry = Registry(open_store(None if store is None else os.fspath(store)))
+        registry = Reader(open_backend(None if store is None else os.fspath(store)))
         try:
-            if (
-                allow_stale
-                and (root := registry.store.backend.local_path(""))
-                and not root.exists()
-            ):
+            if allow_stale and (root := registry.backend.local_path("")) and not root.exists():
                 raise TransientError(f"The store {root} is not there.")
             return _fetch(registry, reference, here, destination, served_at, progress)
         except TransientError as error:
@@ -73,7 +70,7 @@ def fetch(
             return _keep_stale(reference, here, destination, served_at, error)
 
 
-def _resolve(registry: Registry, reference: Reference, here: Machine) -> Manifest:
+def _resolve(registry: Reader, reference: Reference, here: Machine) -> Manifest:
     catalog = registry.existing_catalog(reference.name)
     release = choose(reference, catalog.candidates(reference), here)
     catalog.check_not_revoked(release)
@@ -83,7 +80,7 @@ def _resolve(registry: Registry, reference: Reference, here: Machine) -> Manifes
 
 
 def _fetch(
-    registry: Registry,
+    registry: Reader,
     reference: Reference,
     here: Machine,
     dest: Destination,
@@ -94,7 +91,7 @@ def _fetch(
     with dest.locked():
         manifest = _resolve(registry, reference, here)  # the channel may have moved meanwhile
         try:
-            moved = stage_files(manifest, dest, registry.store.backend, progress)
+            moved = stage_files(manifest, dest, registry.backend, progress)
         except IntegrityError as error:
             raise IntegrityError(
                 f"{error} {dest.path} is unchanged. To mend the release, its publisher runs "

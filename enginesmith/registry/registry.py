@@ -1,21 +1,19 @@
 """Publishing releases, finding them, and moving channels."""
 
 import getpass
-import hashlib
 import socket
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from datetime import datetime
 from typing import Any, TypeVar
 
-from enginesmith.errors import InputError, IntegrityError, did_you_mean
-from enginesmith.machine import Target
+from enginesmith.errors import InputError, IntegrityError
 from enginesmith.redaction import redact
 from enginesmith.registry.catalog import Action, Catalog, Move, Outcome, Release, Revocation
 from enginesmith.registry.manifest import Details, Manifest, Part
+from enginesmith.registry.reader import Reader
 from enginesmith.registry.references import check_channel, short
 from enginesmith.store import Record, Store, layout
-from enginesmith.store.backend import AccessError, Blob
+from enginesmith.store.backend import Blob
 from enginesmith.store.documents import update
 from enginesmith.store.threads import in_parallel
 from enginesmith.values import check_name
@@ -24,45 +22,10 @@ _PRIVATE_KINDS = ("source", "checkpoint", "upload")
 _Result = TypeVar("_Result")
 
 
-class Registry:
+class Registry(Reader):
     def __init__(self, store: Store) -> None:
+        super().__init__(store.backend)
         self.store = store
-        self._backend = store.backend
-
-    def catalog(self, name: str) -> Catalog:
-        """Empty for a name that has no release."""
-        return self._decode(name, self._backend.read(layout.catalog(check_name(name, "name"))))
-
-    def existing_catalog(self, name: str) -> Catalog:
-        catalog = self.catalog(name)
-        if not catalog.releases:
-            hint = ""
-            with suppress(AccessError):
-                hint = did_you_mean(name, set(self._backend.folders(layout.NAMES)) - {name})
-            raise InputError(
-                f"{self.store.location} has no release of '{name}'. Check the name and --store."
-                + hint
-            )
-        return catalog
-
-    def catalogs(self) -> list[Catalog]:
-        def read(name: str) -> Catalog | None:
-            blob = self._backend.read(layout.catalog(name))
-            return self._decode(name, blob) if blob else None
-
-        found = in_parallel(read, self._backend.folders(layout.NAMES))
-        return [catalog for catalog in found if catalog and catalog.releases]
-
-    def manifest(self, name: str, release_id: str) -> Manifest:
-        key = layout.manifest(name, release_id)
-        where = f"{self.store.location}/{key}"
-        blob = self._backend.read(key)
-        if blob is None or hashlib.sha256(blob.data).hexdigest() != release_id:
-            raise IntegrityError(f"{where} is missing or does not match the release's id.")
-        manifest = Manifest.decode(blob.data, where)
-        if manifest.name != name:
-            raise IntegrityError(f"{where} is a release of '{manifest.name}'.")
-        return manifest
 
     def find(self, name: str, release_key: str) -> Manifest | None:
         """The newest release with this key, if it is whole. A revoked one is returned too."""
@@ -73,21 +36,6 @@ class Registry:
             if release and manifest and (release.revoked or self._whole(manifest))
             else None
         )
-
-    def last(self, name: str) -> Manifest | None:
-        releases = self.catalog(name).releases
-        return self._readable(name, releases[-1] if releases else None)
-
-    def current(self, name: str, channel: str, target: Target) -> Manifest | None:
-        catalog = self.catalog(name)
-        pointer = catalog.pointer(channel, target)
-        return self._readable(name, catalog.release(pointer.release) if pointer else None)
-
-    def revocation(self, name: str, release_id: str) -> Revocation | None:
-        return self.catalog(name).release(release_id).revoked
-
-    def check_toolchain(self, name: str, toolchain: str) -> None:
-        self.catalog(name).check_toolchain(toolchain)
 
     def publish(
         self,
@@ -179,7 +127,7 @@ class Registry:
 
         revoked = self.change(name, mark)
         # A second copy, so that a catalog rebuilt after damage still blocks the release.
-        self._backend.write(layout.revocation(name, release_id), revoked.encode())
+        self.backend.write(layout.revocation(name, release_id), revoked.encode())
         return revoked
 
     def change(self, name: str, edit: Callable[[Catalog], _Result]) -> _Result:
@@ -191,7 +139,7 @@ class Registry:
             results.append(edit(catalog))
             return catalog
 
-        update(self._backend, layout.catalog(check_name(name, "name")), edited)
+        update(self.backend, layout.catalog(check_name(name, "name")), edited)
         return results[-1]
 
     def _sound(self, name: str, release_id: str) -> Release:
@@ -217,7 +165,7 @@ class Registry:
 
         key = layout.manifest(manifest.name, manifest.id)
         self.store.pin(key)
-        self._backend.write(key, manifest.encode())
+        self.backend.write(key, manifest.encode())
         winner = self.change(manifest.name, add)
         return manifest if winner == manifest.id else self.manifest(manifest.name, winner)
 
@@ -226,22 +174,7 @@ class Registry:
         key = layout.manifest(manifest.name, manifest.id)
         self.store.pin(key, *prefixes)
         intact = in_parallel(lambda part: self.store.parts.is_intact(*part), prefixes.items())
-        return all(intact) and self._backend.read(key) is not None  # gc may have come first
-
-    def _readable(self, name: str, release: Release | None) -> Manifest | None:
-        with suppress(IntegrityError):
-            return self.manifest(name, release.id) if release else None
-        return None
-
-    def _decode(self, name: str, blob: Blob | None) -> Catalog:
-        if blob is None:
-            return Catalog(name=name)
-        try:
-            return Catalog.decode(blob.data, f"{self.store.location}/{layout.catalog(name)}")
-        except IntegrityError as error:
-            raise IntegrityError(
-                f"{error} Restore it from a backup, or run `enginesmith verify {name} --repair`."
-            ) from None
+        return all(intact) and self.backend.read(key) is not None  # gc may have come first
 
     def _move(self, release_id: str, action: Action) -> Move:
         return Move(release=release_id, action=action, at=self.store.now(), by=_user())

@@ -9,7 +9,7 @@ from pathlib import Path
 from enginesmith.errors import InputError, IntegrityError, StageError
 from enginesmith.hashing import FileDigest
 
-BLOCK_BYTES = 1 << 20
+BLOCK_BYTES = 256 << 10  # stays in the CPU's cache from reading through hashing to writing
 THREADS = 8
 ABANDONED_SECONDS = 24 * 3600
 _CLOCK_TOLERANCE_SECONDS = 3  # S3 tells its time in whole seconds, and late by the round trip

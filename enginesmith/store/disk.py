@@ -1,5 +1,6 @@
 """Local files: locks that die with their process, clones, and disk errors in plain words."""
 
+import ctypes
 import errno
 import fcntl
 import os
@@ -47,6 +48,14 @@ def check_room(folder: Path, needed: int) -> None:
             f"{folder} needs {show_size(needed)} more and its disk has {show_size(free)} free. "
             "Free some space and run again."
         )
+
+
+def reserve(path: Path, size: int) -> None:
+    """Allocate a file's blocks at once, where that is cheap; writing them then costs less."""
+    # Not os.posix_fallocate, which on NFS falls back to writing every block.
+    if fallocate := getattr(ctypes.CDLL(None), "fallocate64", None):
+        with path.open("r+b") as file:
+            fallocate(file.fileno(), 0, ctypes.c_int64(0), ctypes.c_int64(size))
 
 
 def show_size(size: float) -> str:

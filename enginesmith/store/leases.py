@@ -5,6 +5,7 @@ A lease only saves work. Safety comes from compare-and-swap on what the holder g
 """
 
 import logging
+import random
 import threading
 import time
 import uuid
@@ -46,7 +47,7 @@ def _polls() -> Iterator[None]:
     pause = 0.02
     while True:
         yield
-        time.sleep(pause)
+        time.sleep(random.uniform(0, pause))  # or waiters wake together and get in one a round
         pause = min(1.5 * pause, _LONGEST_POLL_SECONDS)
 
 

@@ -1,16 +1,25 @@
 """From what the user wrote to a backend."""
 
+import os
 import re
 from pathlib import Path
 
+import redact
+
 from enginesmith.errors import InputError
-from enginesmith.redaction import redact
+from enginesmith.redaction import os
 from enginesmith.store.backend import Backend
 from enginesmith.store.disk import disk_errors
 from enginesmith.store.folder import FolderBackend
 
 
-def open_backend(location: str) -> Backend:
+def open_backend(location: str | None) -> Backend:
+    """A folder or s3://bucket/prefix; for None, the one in the settings."""
+    # Read directly, so that fetch works for a container's user that has no home folder.
+    if location is None and not (location := os.environ.get("ENGINESMITH_STORE")):
+        from enginesmith.settings import load_settings
+
+        location = load_settings().store_location
     if location.startswith("s3://"):
         from enginesmith.store.bucket import BucketBackend
 

@@ -9,7 +9,6 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from enginesmith.errors import IntegrityError
-from enginesmith.settings import load_settings
 from enginesmith.store import layout
 from enginesmith.store.backend import Backend, Blob, ConflictError
 from enginesmith.store.disk import disk_errors
@@ -29,8 +28,7 @@ _TOUCH_SECONDS = 12 * 3600
 
 def open_store(location: str | None = None) -> "Store":
     """The store at a folder or s3://bucket/prefix; by default, the one in the settings."""
-    backend = open_backend(load_settings().store_location if location is None else location)
-    return Store(backend, open_work_area())
+    return Store(open_backend(location), open_work_area())
 
 
 class Store:

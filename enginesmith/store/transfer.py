@@ -11,7 +11,7 @@ from blake3 import blake3
 from enginesmith.errors import IntegrityError, TransientError
 from enginesmith.hashing import CHUNK_BYTES, FileDigest
 from enginesmith.store.backend import BLOCK_BYTES, Backend
-from enginesmith.store.disk import check_room, clone
+from enginesmith.store.disk import check_room, clone, reserve
 from enginesmith.store.records import chunks_of
 from enginesmith.store.threads import in_parallel, retrying
 
@@ -51,6 +51,9 @@ def download(backend: Backend, files: Sequence[Download], progress: Progress | N
         needed += [(file, chunk) for chunk in chunks]
     if needed:
         check_room(files[0].path.parent, room)
+    for file in files:
+        if file.digest.chunks:
+            reserve(file.path, file.digest.size)
     total = sum(chunk.length for _, chunk in needed)
 
     def move(file: Download, chunk: _Chunk) -> None:

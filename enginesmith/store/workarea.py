@@ -12,7 +12,6 @@ from pathlib import Path
 
 from enginesmith.files import write_atomically
 from enginesmith.hashing import FileDigest
-from enginesmith.settings import load_settings
 from enginesmith.store.disk import disk_errors, file_lock, remove
 from enginesmith.store.transfer import file_matches
 
@@ -122,6 +121,8 @@ class WorkArea:
 
 
 def open_work_area() -> WorkArea:
+    from enginesmith.settings import load_settings  # slow to import, and fetch has no work area
+
     settings = load_settings()
     return WorkArea(settings.home, int(settings.work_area_gb * 1e9))
 

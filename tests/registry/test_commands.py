@@ -20,7 +20,8 @@ def store(folder_location):
 def run(store, monkeypatch, capsys, tmp_path):
     """The command, in this process: its standard output, or its standard error when it fails."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("logging.Logger.addHandler", lambda *_: None)
+    for process_wide in ("logging.Logger.addHandler", "signal.signal", "gc.set_threshold"):
+        monkeypatch.setattr(process_wide, lambda *_: None)
 
     def run(*arguments, expect=0):
         monkeypatch.setattr(sys, "argv", ["enginesmith", *arguments, "--store", store.location])

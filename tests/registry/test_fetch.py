@@ -121,6 +121,29 @@ def test_a_fetched_folder_that_becomes_a_mount_point_is_updated(store, tmp_path,
     assert not os.path.lexists(dest / "draft")
 
 
+def test_an_update_works_where_folders_cannot_be_exchanged(store, tmp_path, monkeypatch):
+    monkeypatch.setattr("ctypes.CDLL", lambda *_, **__: None)
+    publish(store, "one")
+    dest = fetch(store, tmp_path / "dest").path
+    publish(store, "two")
+    fetch(store, dest)
+    assert adapter(dest) == b"two"
+
+    (tmp_path / ".dest.fetching").mkdir()
+    dest.rename(
+        tmp_path / ".dest.fetching/staged.old"
+    )  # as a kill between the two renames leaves it
+    assert fetch(store, dest).bytes_moved == 0
+
+
+def test_fetch_needs_no_home_folder(store, tmp_path, monkeypatch):
+    manifest = publish(store)
+    monkeypatch.delenv("ENGINESMITH_HOME")
+    monkeypatch.setenv("ENGINESMITH_STORE", store.location)
+    monkeypatch.setattr("pathlib.Path.home", lambda: pytest.fail("asked for the home folder"))
+    assert enginesmith.fetch("llama", tmp_path / "dest").manifest.id == manifest.id
+
+
 def test_a_corrupt_release_leaves_dest_as_it_was(store_location, dest):
     store = open_store(store_location)
     publish(store, "one")

@@ -11,6 +11,7 @@ from enginesmith.registry import Registry
 from enginesmith.registry.verify import verify
 from enginesmith.store import Made, multipart, open_store
 from tests.support.releases import maker, noise, publish, python, read_files, write_files
+from tests.support.s3 import client_for
 
 LARGE = {"rank0.engine": noise(CHUNK_BYTES + 7)}
 
@@ -72,6 +73,18 @@ open_store(sys.argv[1]).put("engine", "k", pathlib.Path(sys.argv[2]), Made())
     assert store.lookup("engine", "k") is None
     record = store.put("engine", "k", tmp_path / "engine", Made())
     assert store.parts.verify(record.prefix, record.files) == []
+
+
+def test_gc_aborts_only_uploads_that_were_abandoned_long_ago(moto, moto_location, monkeypatch):
+    client, bucket = client_for(moto), moto_location.split("/")[2]
+    for key in ("team/engines/cache/parts/x/rank0", "another team/file"):
+        client.create_multipart_upload(Bucket=bucket, Key=key)
+    backend = open_store(moto_location).backend
+    started = client.list_multipart_uploads(Bucket=bucket)["Uploads"][0]["Initiated"].timestamp()
+    for hours, left in [(1, 2), (25, 1)]:
+        monkeypatch.setattr(backend, "now", lambda hours=hours: started + 3600 * hours)
+        backend.drop_abandoned_uploads()
+        assert len(client.list_multipart_uploads(Bucket=bucket)["Uploads"]) == left
 
 
 def test_a_full_disk_is_named_and_leaves_nothing(folder_location, home):

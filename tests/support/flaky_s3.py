@@ -52,7 +52,7 @@ class _Handler(BaseHTTPRequestHandler):
         with suppress(OSError):  # some tests kill their client
             super().handle()
 
-    do_GET = do_PUT = do_POST = do_DELETE = forward
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = forward
 
 
 class FlakyS3(ThreadingHTTPServer):
