@@ -3,6 +3,7 @@
 import json
 import shlex
 import signal
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -52,8 +53,10 @@ def serve(
         ) as server,
     ):
         stdout.print(_greeting(bundle, server))
-        server.child.process.wait()
-        raise StageError(f"{server.failure()} Run again with --verbose for its log.")
+        # Not a blocking wait, which a signal that lands on another thread would never interrupt.
+        while not (failure := server.failure()):
+            time.sleep(0.2)
+        raise StageError(f"{failure} Run again with --verbose for its log.")
 
 
 def _stop(*_: object) -> None:

@@ -8,7 +8,9 @@ from enginesmith.errors import InputError
 from enginesmith.serving.installation import embedded_triton, image_tritonserver, obstacle
 from enginesmith.toolchains.engine import read_engine
 from enginesmith.toolchains.runtime import Bundle
+from enginesmith.toolchains.trtllm.environment import activated, known_pythons
 from enginesmith.toolchains.trtllm.launch import mpi_prefix
+from enginesmith.toolchains.trtllm.versions import exact_version
 
 EXIT_SECONDS = 5
 _MOST_THREADS = 512
@@ -50,15 +52,18 @@ def plan_launch(
 
     if not (server := str(image_tritonserver() or "")):
         raise InputError(obstacle(engine.toolchain))
+    # The Python models run in the first python3 on PATH, which should not be enginesmith's.
+    python = known_pythons().get(exact_version(engine.version))
+    env = activated(python) if python else {}
     draft_ranks = read_engine(bundle.draft_dir).world_size if bundle.draft_dir else 0
     if draft_ranks and max(draft_ranks, engine.world_size) > 1:
         # Two engines cannot share MPI's one world, so the server spawns the ranks of each.
         spawning = {"TRTLLM_ORCHESTRATOR": "1", "TRTLLM_ORCHESTRATOR_SPAWN_PROCESSES": "1"}
-        return Launch([*mpi_prefix(1), server, *options(), *_NO_POOLS], spawning)
+        return Launch([*mpi_prefix(1), server, *options(), *_NO_POOLS], {**env, **spawning})
     command = [server, *options()]
     if engine.world_size > 1:
         command = [*mpi_prefix(1), *command]
         # The other ranks never finish loading the engine, so only rank 0 listens.
         for rank in range(1, engine.world_size):
             command += [":", "-n", "1", server, *options(rank), *_ENGINE_ONLY]
-    return Launch(command, {"TRTLLM_ORCHESTRATOR": None})
+    return Launch(command, {**env, "TRTLLM_ORCHESTRATOR": None})

@@ -8,6 +8,7 @@ from pydantic import Field
 
 from enginesmith.errors import InputError
 from enginesmith.machine import Target
+from enginesmith.serving.installation import PINS
 from enginesmith.toolchains.interface import EnginePlan, EngineRequest
 from enginesmith.values import Count, Section
 
@@ -109,7 +110,7 @@ def code_digest() -> str:
     """Of the code that a repository holds or is made by, so that changing it makes a release."""
     here = Path(__file__).parent
     makers = [here / f"{name}.py" for name in _MAKERS]
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(" ".join(PINS).encode())
     for path in [*makers, *sorted((here / "models").glob("*.py"))]:
         digest.update(hashlib.sha256(path.read_bytes()).digest())
     return digest.hexdigest()

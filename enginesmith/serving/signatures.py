@@ -115,7 +115,7 @@ POSTPROCESSING_OUTPUTS = [Tensor("OUTPUT", "STRING", _LIST)]
 
 _TEXT_INPUTS = [
     *_each("STRING", "text_input adapter"),
-    Tensor("max_tokens", "INT32", required=True),
+    Tensor("max_tokens", "INT32"),  # BLS checks it: Triton would not say that it is missing
     *_each("STRING", "stop_words bad_words embedding_bias_words", _LIST),
     Tensor("embedding_bias_weights", "FP32", _LIST),
     *_each("INT32", "end_id pad_id"),

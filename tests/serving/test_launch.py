@@ -71,7 +71,8 @@ def assert_all_ended(record):
         assert not list(Path("/dev/shm").glob(f"{prefix}*"))
 
 
-def test_leader_mode(tmp_path, record):
+def test_leader_mode(tmp_path, record, monkeypatch):
+    monkeypatch.setenv("ENGINESMITH_TRTLLM_PYTHONS", json.dumps({"0.16": f"{tmp_path}/python3"}))
     with serve(release(tmp_path, "0.16.0", dtype="bfloat16", tp_size=2)) as server:
         reply = ask(server, seed=1, min_tokens=1, return_log_probs=True)
         assert (reply["output_token_ids"], reply["cum_log_probs"]) == ([11, 12, 13], -0.5)
@@ -94,6 +95,7 @@ def test_leader_mode(tmp_path, record):
     leader, follower = ranks(record)
     assert (leader["world_size"], leader["orchestrator"]) == ("2", None)
     assert "--http-address=127.0.0.1" in leader["arguments"]
+    assert str(tmp_path) in leader["path"]
     only_follower = set(follower["arguments"]) - set(leader["arguments"])
     assert {"--model-control-mode=explicit", "--load-model=tensorrt_llm"} < only_follower
     assert any("shm-region-prefix-name" in argument for argument in only_follower)

@@ -147,6 +147,8 @@ def test_the_last_position_can_be_used(server):
     [
         ({"max_tokens": 509}, "4 prompt tokens + max_tokens 509 = 513"),
         ({"text_input": "a" * 600}, "601 tokens, over this engine's limit of 511"),
+        ({"max_tokens": None}, "Send text_input and max_tokens"),
+        ({"text_input": None}, "as text_input"),
         ({"max_tokens": 0}, "at least 1"),
         ({"adapter": "tsak1"}, "no adapter named 'tsak1'. It has: task0, task1"),
         ({"adapter": "../adapters/task1"}, "no adapter named"),

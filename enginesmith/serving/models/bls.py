@@ -21,7 +21,7 @@ class TritonPythonModel:
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
             rows = split_rows(read_tensors(request.inputs()))
-            reply = _Reply(request.get_response_sender(), len(rows))
+            reply = _Reply(request.get_response_sender(), max(1, len(rows)))
             try:
                 self._check(request, rows)
             except RequestError as error:
@@ -38,6 +38,8 @@ class TritonPythonModel:
         for name in json.loads(request.parameters() or "{}"):
             if "adapter" in name.lower() or "lora" in name.lower():
                 raise RequestError(f"There is no input {name!a}. Name an adapter with 'adapter'.")
+        if not rows or "max_tokens" not in rows[0]:
+            raise RequestError("Send text_input and max_tokens.")
         several = len(rows) > 1 or scalar(rows[0], "num_return_sequences", 1) > 1
         if not self._config.decoupled and (several or scalar(rows[0], "stream")):
             raise RequestError(

@@ -5,6 +5,7 @@ import queue
 import sys
 import tempfile
 import threading
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +16,7 @@ from enginesmith.toolchains.embedded.adapters import checked_arrays
 from enginesmith.toolchains.embedded.session import Completion, EngineSession, Generation
 
 from .lora_cache import LoraCache, Packed
-from .protocol import NO_END_ID, Arrays, RequestError, int32, scalar, unpack_words
+from .protocol import NO_END_ID, Arrays, RequestError, int32, listed, scalar, unpack_words
 from .tensors import FINAL, ModelConfig, error_response, read_tensors, response
 
 _HONOURED = {
@@ -129,7 +130,7 @@ class TritonPythonModel:
 
     def _work(self) -> None:
         while batch := self._next_batch():
-            outcomes: list[Completion] | list[Exception]
+            outcomes: Sequence[Completion | Exception]
             try:
                 outcomes = self._run(batch)
             except Exception as error:
@@ -183,7 +184,7 @@ def _generation(inputs: Arrays) -> Generation:
         end_ids=() if end_id == NO_END_ID else (end_id,),
         task_id=scalar(inputs, "lora_task_id"),
         stop_sequences=unpack_words(inputs, "stop_words_list"),
-        draft_ids=inputs.get("draft_input_ids", int32([[]]))[0].tolist(),
+        draft_ids=listed(inputs, "draft_input_ids"),
         # As in TensorRT-LLM, a request with neither top_k nor top_p is greedy.
         temperature=scalar(inputs, "temperature", 1.0) if top_k or top_p else 0.0,
         top_k=top_k,

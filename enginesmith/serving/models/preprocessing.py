@@ -10,6 +10,7 @@ from .protocol import (
     Arrays,
     RequestError,
     int32,
+    listed,
     pack_words,
     padded,
     scalar,
@@ -101,12 +102,11 @@ class TritonPythonModel:
             )
 
     def _words(self, row: Arrays, name: str) -> list[list[int]]:
-        words = [encode(self._tokenizer, word, False) for word in row.get(name, [[]])[0] if word]
+        words = [encode(self._tokenizer, word, False) for word in listed(row, name) if word]
         return [ids for ids in words if ids]
 
     def _bias(self, row: Arrays) -> Array:
-        words = row.get("EMBEDDING_BIAS_WORDS", [[]])[0]
-        weights = row.get("EMBEDDING_BIAS_WEIGHTS", [[]])[0]
+        words, weights = (listed(row, f"EMBEDDING_BIAS_{name}") for name in ("WORDS", "WEIGHTS"))
         if len(words) != len(weights):
             raise RequestError(
                 f"There are {len(words)} embedding_bias_words but {len(weights)} weights."

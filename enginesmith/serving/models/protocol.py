@@ -22,6 +22,11 @@ def scalar(arrays: Arrays, name: str, default: Any = None) -> Any:
     return arrays[name].item(0) if name in arrays and arrays[name].size else default
 
 
+def listed(arrays: Arrays, name: str) -> list[Any]:
+    """The elements of a batch of one; none where the tensor was not sent."""
+    return list(arrays[name][0].tolist()) if name in arrays else []
+
+
 def int32(value: Any) -> Array:
     return np.array(value, np.int32)
 

@@ -11,6 +11,7 @@ rank = int(os.environ.get("OMPI_COMM_WORLD_RANK", 0))
 facts = {
     "pid": os.getpid(),
     "arguments": sys.argv[1:],
+    "path": os.environ["PATH"].split(os.pathsep),
     "world_size": os.environ.get("OMPI_COMM_WORLD_SIZE"),
     "orchestrator": os.environ.get("TRTLLM_ORCHESTRATOR"),
 }
