@@ -4,10 +4,8 @@ import os
 import re
 from pathlib import Path
 
-import redact
-
 from enginesmith.errors import InputError
-from enginesmith.redaction import os
+from enginesmith.redaction import redact
 from enginesmith.store.backend import Backend
 from enginesmith.store.disk import disk_errors
 from enginesmith.store.folder import FolderBackend
