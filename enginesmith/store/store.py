@@ -4,7 +4,7 @@ import logging
 import re
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -92,13 +92,19 @@ class Store:
         *,
         replace: bool = False,
         name: str | None = None,
+        reading: AbstractContextManager[object] | None = None,
     ) -> Record:
-        """Store a folder that already exists, or only `made.meta`. The first record stays."""
+        """Store a folder that already exists, or only `made.meta`. The first record stays.
+
+        The files are read inside `reading`; if it raises, no record is written.
+        """
         with self.pins(), disk_errors(folder or self.location):
             previous = self._read(kind, key)
             if not replace and (record := self._usable(previous)):
                 return record
-            return self._commit(self._new_record(kind, key, folder, made, name, previous), previous)
+            with reading or nullcontext():
+                record = self._new_record(kind, key, folder, made, name, previous)
+            return self._commit(record, previous)
 
     def lease(self, kind: str, key: str) -> Lease:
         """A context that one holder at a time is in. Not re-entrant; `produce` takes it itself."""

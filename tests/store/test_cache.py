@@ -1,5 +1,6 @@
 import json
 import os
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -138,6 +139,19 @@ def test_a_file_that_changed_after_hashing_is_refused(store, tmp_path):
     write_files(tmp_path / "model", {"rank0.engine": noise(2 << 20, seed=1)})
     with pytest.raises(StageError, match="changed after it was hashed"):
         store.put("source", "k", tmp_path / "model", Made(digests=digests))
+    assert store.lookup("source", "k") is None
+
+
+def test_a_caller_can_veto_what_was_read_before_it_is_recorded(folder_location, tmp_path):
+    @contextmanager
+    def edited_meanwhile():
+        yield
+        raise StageError("edited")
+
+    store = open_store(folder_location)
+    write_files(tmp_path / "model", FILES)
+    with pytest.raises(StageError, match="edited"):
+        store.put("source", "k", tmp_path / "model", Made(), reading=edited_meanwhile())
     assert store.lookup("source", "k") is None
 
 
