@@ -5,7 +5,6 @@ import queue
 import sys
 import tempfile
 import threading
-from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -130,14 +129,14 @@ class TritonPythonModel:
 
     def _work(self) -> None:
         while batch := self._next_batch():
-            outcomes: Sequence[Completion | Exception]
+            outcomes: list[Completion | Exception] = []
             try:
-                outcomes = self._run(batch)
+                outcomes += self._run(batch)
             except Exception as error:
                 # Triton would go on reporting ready, so the next batch gets new ranks.
                 self._resources.close()
                 self._running = False
-                outcomes = [error] * len(batch)
+                outcomes += [error] * len(batch)
             for job, outcome in zip(batch, outcomes, strict=True):
                 if job.generation.task_id is not None:
                     self._cache.release(job.generation.task_id)
