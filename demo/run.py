@@ -67,7 +67,7 @@ def ask_engine(prompt: str) -> Iterator[str]:
 
 def main() -> None:
     start = time.monotonic()
-    os.environ["ENGINESMITH_HOME"] = str(FOLDER / "home")
+    os.environ.update(ENGINESMITH_HOME=str(FOLDER / "home"), OMP_WAIT_POLICY="PASSIVE")
     for name in ("ENGINESMITH_STORE", "PREFECT_API_URL"):
         os.environ.pop(name, None)
 

@@ -16,7 +16,7 @@ pytest_plugins = [
 for name in [name for name in os.environ if name.startswith(("PREFECT_", "AWS_PROFILE"))]:
     del os.environ[name]
 os.environ.pop("ENGINESMITH_STORE", None)
-os.environ.update(SAFE_ENVIRONMENT)
+os.environ.update(SAFE_ENVIRONMENT, OMP_NUM_THREADS="1")  # test workers already fill the cores
 # Compiled blocks and Triton are slow to set up, so every test shares them.
 os.environ["ENGINESMITH_TOOLS"] = str(ROOT / ".cache" / "tools")
 os.environ["PATH"] = f"{ROOT / '.tools' / 'bin'}{os.pathsep}{os.environ['PATH']}"

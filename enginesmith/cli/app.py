@@ -2,6 +2,7 @@
 
 import importlib.util
 import logging
+import os
 import signal
 import sys
 from typing import Annotated, NoReturn
@@ -57,6 +58,8 @@ def main() -> None:
     progress.setFormatter(_Redacting())
     logging.getLogger("enginesmith").addHandler(progress)
     logging.getLogger("enginesmith").setLevel(logging.INFO)
+    # PyTorch's threads otherwise spin while they wait, and crawl on a busy machine.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     # Unwind, so that leases are released and half-written folders removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
@@ -64,7 +67,7 @@ def main() -> None:
     except EnginesmithError as error:
         _fail(error)
     except ModuleNotFoundError as error:
-        if (error.name or "enginesmith").startswith("enginesmith"):
+        if all(map(importlib.util.find_spec, ("prefect", "torch", "transformers"))):
             raise
         _fail(
             InputError(

@@ -3,14 +3,14 @@
 from dataclasses import replace
 from pathlib import Path
 
-from enginesmith.errors import InputError, StageError
+from enginesmith.errors import InputError
 from enginesmith.hashing import key_of
 from enginesmith.sources.files import SourceFiles
 from enginesmith.sources.locations import STORE_PREFIX, Reference
 from enginesmith.sources.origin import Entry, Listing, Origin
 from enginesmith.sources.selection import CONFIG
 from enginesmith.sources.source import Source
-from enginesmith.store import Made, Record, Store, layout
+from enginesmith.store import Made, Record, Store
 
 
 def share_weights(source: Source, store: Store) -> None:
@@ -23,13 +23,7 @@ def share_weights(source: Source, store: Store) -> None:
         for link in folder.iterdir():
             if link.name not in (config, *source.weights) and not link.name.endswith(".index.json"):
                 link.unlink()
-        try:
-            with files.reading(folder):
-                store.put("source", source.key, folder, Made())
-        except StageError:
-            # If the files were edited while they were copied, the record does not fit its key.
-            store.backend.delete([layout.record("source", source.key)])
-            raise
+        store.put("source", source.key, folder, Made(), reading=files.reading(folder))
 
 
 def upload(reference: Reference, store: Store) -> Reference:

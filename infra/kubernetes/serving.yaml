@@ -33,7 +33,11 @@ spec:
         - name: triton
           image: nvcr.io/nvidia/tritonserver:26.04-trtllm-python-py3
           # For one rank. docs/serving.md covers several.
-          command: [tritonserver, --model-repository=/release/triton, --disable-auto-complete-config]
+          command:
+            - tritonserver
+            - --model-repository=/release/triton
+            - --disable-auto-complete-config
+            - --backend-config=python,thread-pool-size=64  # at least the requests in flight
           ports:
             - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 8001}
