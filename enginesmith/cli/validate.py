@@ -87,7 +87,7 @@ def validate(
     )
     write_report(outcome, folder)
     console = stderr if as_json else stdout
-    console.print(terminal(outcome), soft_wrap=False)
+    console.print(terminal(outcome))
     console.print(f"Report: {folder / 'report.html'}")
     if as_json:
         print_json(outcome.model_dump(mode="json") | {"report": folder / "report.html"})

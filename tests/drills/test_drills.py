@@ -42,7 +42,7 @@ def drill(request, tmp_path, tiny_model):
             )
         )
         print(f"\n\n{title}")
-        Console(width=120).print(terminal(report))
+        Console(width=120, soft_wrap=True).print(terminal(report))
         assert report.runtimes[healthy.name].passed
         assert not report.runtimes[faulty.name].passed
         assert not report.passed
