@@ -171,10 +171,12 @@ class Registry(Reader):
 
     def _whole(self, manifest: Manifest) -> bool:
         prefixes = {manifest.prefix(part): part.files for part in manifest.parts.values()}
-        key = layout.manifest(manifest.name, manifest.id)
-        self.store.pin(key, *prefixes)
-        intact = in_parallel(lambda part: self.store.parts.is_intact(*part), prefixes.items())
-        return all(intact) and self.backend.read(key) is not None  # gc may have come first
+        self.store.pin(layout.manifest(manifest.name, manifest.id), *prefixes)
+        # Read again, now that it is pinned: gc may have come first.
+        listed = manifest.id in {release.id for release in self.catalog(manifest.name).releases}
+        return listed and all(
+            in_parallel(lambda part: self.store.parts.is_intact(*part), prefixes.items())
+        )
 
     def _move(self, release_id: str, action: Action) -> Move:
         return Move(release=release_id, action=action, at=self.store.now(), by=_user())

@@ -12,11 +12,6 @@ from tests.support.releases import H100, flip_a_byte, publish
 
 
 @pytest.fixture
-def store(folder_location):
-    return open_store(folder_location)
-
-
-@pytest.fixture
 def run(store, monkeypatch, capsys, tmp_path):
     """The command, in this process: its standard output, or its standard error when it fails."""
     monkeypatch.chdir(tmp_path)

@@ -23,11 +23,6 @@ TRITON = {"triton-template": {"llm/config.pbtxt": path_parameter("path", "engine
 FETCH = "import enginesmith, sys; enginesmith.fetch('llama', sys.argv[1], store=sys.argv[2])"
 
 
-@pytest.fixture
-def store(folder_location):
-    return open_store(folder_location)
-
-
 @pytest.fixture(params=["renamed", "in place"])
 def dest(request, tmp_path, monkeypatch):
     """The current folder cannot be renamed away, and so is treated like a mount point."""

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from enginesmith.errors import InputError, TransientError
-from enginesmith.registry import Registry, gc
+from enginesmith.registry import gc
 from enginesmith.registry.gc import Retention, collect, find_garbage
 from enginesmith.registry.verify import verify
 from enginesmith.store import Made, layout, open_store
@@ -14,16 +14,6 @@ from enginesmith.store.leases import Lease
 from tests.support.releases import flip_a_byte, maker, publish, read_files
 
 NOTHING_EXTRA = Retention(keep=0, days=0)
-
-
-@pytest.fixture
-def registry(store_location):
-    return Registry(open_store(store_location))
-
-
-@pytest.fixture
-def local(folder_location):
-    return Registry(open_store(folder_location))
 
 
 def listed(registry):
@@ -106,6 +96,16 @@ def test_a_run_that_pins_too_late_waits_for_gc_and_builds_again(local):
             store.backend.delete([f"{record.prefix}a"])
         assert run.result()[1]
     assert read_files(store.materialize(record)) == {"a": b"a"}
+
+
+def test_a_release_that_gc_unlists_just_before_it_is_pinned_is_not_found(local, monkeypatch):
+    manifest = publish(local.store, channel=None)
+
+    def gc_comes_first(*_):
+        local.change("llama", lambda catalog: catalog.releases.clear())
+
+    monkeypatch.setattr(local.store, "pin", gc_comes_first)
+    assert local.find("llama", manifest.key) is None
 
 
 def test_gc_that_lost_its_lease_deletes_nothing(local, monkeypatch):

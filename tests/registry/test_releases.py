@@ -12,16 +12,6 @@ from enginesmith.store import layout, open_store
 from tests.support.releases import A100, H100, flip_a_byte, maker, publish
 
 
-@pytest.fixture
-def registry(store_location):
-    return Registry(open_store(store_location))
-
-
-@pytest.fixture
-def local(folder_location):
-    return Registry(open_store(folder_location))
-
-
 def advance(registry, manifest, *, scheduled=False, started_at=None):
     started_at = started_at or registry.store.now()
     return registry.advance("llama", "latest", manifest, started_at=started_at, scheduled=scheduled)
