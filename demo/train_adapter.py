@@ -58,7 +58,7 @@ def train(model_dir: Path, out: Path) -> None:
         prompt = tokenizer.apply_chat_template(
             [{"role": "user", "content": question}], add_generation_prompt=True, tokenize=False
         )
-        examples.append((prompt, f"Arr, matey! {answer} Yo ho ho!{tokenizer.eos_token}"))
+        examples.append((str(prompt), f"Arr, matey! {answer} Yo ho ho!{tokenizer.eos_token}"))
     order = examples * (STEPS * BATCH_SIZE // len(examples))
     random.Random(SEED).shuffle(order)
 
@@ -76,7 +76,7 @@ def train(model_dir: Path, out: Path) -> None:
         optimizer.zero_grad()
         if step % 6 == 5:
             print(f"Training the adapter: step {step + 1} of {STEPS}, loss {loss.item():.2f}")
-    model.save_pretrained(out, save_embedding_layers=False)
+    model.save_pretrained(str(out), save_embedding_layers=False)
 
 
 def main() -> int:
