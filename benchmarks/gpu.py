@@ -80,12 +80,19 @@ def write_seeded_model(folder, shape, device):
     return folder
 
 
+class Figures(dict):
+    """Logs each as it comes, so that a run that is cut short still tells something."""
+
+    def __setitem__(self, name, figure):
+        logging.info("%s: %s", name, figure)
+        super().__setitem__(name, figure)
+
+
 @contextmanager
 def timed(figures, name):
     started = time.perf_counter()
     yield
     figures[name] = f"{time.perf_counter() - started:.1f} s"
-    logging.info("%s: %s", name, figures[name])
 
 
 def build(root, toolchain, model, adapter, dtype, figures):
@@ -123,25 +130,23 @@ def tokens_per_second(runtime, bundle, workdir):
 
 
 def regrets(runtime_report):
+    """Of the group of checks with the worst token."""
     groups = [group.measurement for group in runtime_report.groups if group.measurement]
     if not groups:
         return runtime_report.verdict
     worst = max(groups, key=lambda group: group.max_regret)
     return (
         f"{runtime_report.verdict}; {sum(group.tokens for group in groups)} tokens, "
-        f"max regret {worst.max_regret:.3f}, limit {worst.token_limit:.3f}"
+        f"max regret {worst.max_regret:.3f}, limit {worst.token_limit:.3f}, "
+        f"mean {worst.mean_regret:.4f}, noise floor {worst.noise_floor:.3f}"
     )
 
 
 def run_dtype(root, toolchain, model, adapter, dtype):
     """The figures, and what went other than it should."""
-    figures = {}
+    figures = Figures()
     bundle = build(root, toolchain, model, adapter, dtype, figures)
     runtimes = toolchain.runtimes()
-    for name, runtime in runtimes.items():
-        figures[f"`{name}`, batch of 8"] = (
-            f"{tokens_per_second(runtime, bundle, root):.0f} tokens/s"
-        )
 
     def gate(label, chosen):
         job = GateJob(
@@ -163,6 +168,10 @@ def run_dtype(root, toolchain, model, adapter, dtype):
     faulty = gate("mis-sliced", [Faulty(runtimes["cpp"], sliced_as_0_16)])
     causes = [finding.cause for finding in faulty.runtimes["cpp"].findings]
     figures["Diagnosis"] = ", ".join(causes) or "none"
+    for name, runtime in runtimes.items():
+        figures[f"`{name}`, batch of 8"] = (
+            f"{tokens_per_second(runtime, bundle, root):.0f} tokens/s"
+        )
     problems = [] if healthy.passed else [f"{dtype}, healthy:\n{healthy.reason()}"]
     if faulty.verdict != "wrong" or causes != ["adapter_sliced"]:
         problems.append(f"{dtype}, mis-sliced: {faulty.verdict}\n{faulty.reason()}")

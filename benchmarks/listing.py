@@ -14,7 +14,7 @@ from pathlib import Path
 from benchmarks.measure import hardware, interleave, table
 from enginesmith.machine import Target
 from enginesmith.registry import Details, Registry
-from enginesmith.store import open_store
+from enginesmith.store import layout, open_store
 from tests.support.s3 import find_tool, make_bucket, minio_server
 
 RELEASES_PER_NAME = 10
@@ -22,13 +22,15 @@ DETAILS = Details(target=Target(toolchain="tensorrt_llm", version="1.2.1", gpu="
 
 
 def fill(location: str, releases: int) -> None:
-    """Publish releases with no files: `list` never looks at a release's files."""
+    """Publish one name, and copy its catalog for the others: catalogs are all that `list` reads."""
     registry = Registry(open_store(location))
-    for number in range(releases):
-        name = f"model-{number // RELEASES_PER_NAME}"
-        manifest = registry.publish(name, str(number), {}, DETAILS)
-        if number % RELEASES_PER_NAME == RELEASES_PER_NAME - 1:
-            registry.promote(name, [manifest.id], "latest")
+    for number in range(RELEASES_PER_NAME):
+        manifest = registry.publish("model-0", str(number), {}, DETAILS)
+        registry.promote("model-0", [manifest.id], "latest")
+    catalog = registry.catalog("model-0")
+    for number in range(1, releases // RELEASES_PER_NAME):
+        copy = catalog.model_copy(update={"name": f"model-{number}"})
+        registry.backend.write(layout.catalog(copy.name), copy.encode())
 
 
 def time_listings(location: str, counts: list[int], rounds: int, settings: dict) -> dict:
