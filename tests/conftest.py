@@ -8,9 +8,7 @@ from tests.support.environment import SAFE_ENVIRONMENT
 ROOT = Path(__file__).parent.parent
 
 pytest_plugins = [
-    f"tests.support.{name}"
-    for name in ("models", "s3", "engines", "serving", "trtllm", "pipeline")
-    if (ROOT / "tests" / "support" / f"{name}.py").exists()
+    f"tests.support.{name}" for name in ("models", "s3", "engines", "serving", "pipeline")
 ]
 
 for name in [name for name in os.environ if name.startswith(("PREFECT_", "AWS_PROFILE"))]:

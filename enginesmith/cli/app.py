@@ -9,26 +9,26 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from enginesmith.cli import output
+from enginesmith.cli import (
+    bench,
+    build,
+    convert,
+    deploy,
+    doctor,
+    fetch,
+    output,
+    recipes,
+    registry,
+    serve,
+    validate,
+)
 from enginesmith.errors import EnginesmithError, InputError
 from enginesmith.redaction import redact
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-for _name in (
-    "recipes",
-    "build",
-    "convert",
-    "validate",
-    "fetch",
-    "registry",
-    "serve",
-    "bench",
-    "doctor",
-    "deploy",
-):
-    if importlib.util.find_spec(f"enginesmith.cli.{_name}"):
-        app.add_typer(importlib.import_module(f"enginesmith.cli.{_name}").app)
+for _module in (recipes, build, convert, validate, fetch, registry, serve, bench, doctor, deploy):
+    app.add_typer(_module.app)
 
 
 def _print_version(wanted: bool) -> None:
