@@ -12,6 +12,7 @@ from pathlib import Path
 import httpx
 import psutil
 import pytest
+from tenacity import retry, retry_if_result, stop_after_delay, wait_fixed
 
 from infra.stack import services, topology
 from tests.support.cli import enginesmith, enginesmith_json
@@ -34,6 +35,18 @@ def until(condition, seconds=400):
     return found
 
 
+class PatientClient(httpx.Client):
+    """Prefect answers 503 while SQLite is busy. Its own client asks again too."""
+
+    @retry(
+        retry=retry_if_result(lambda response: response.status_code == 503),
+        wait=wait_fixed(0.5),
+        stop=stop_after_delay(60),
+    )
+    def send(self, *arguments, **options):
+        return super().send(*arguments, **options)
+
+
 class Stack:
     def __init__(self, folder):
         self.folder, self.recipes = folder, folder / "recipes"
@@ -41,7 +54,7 @@ class Stack:
         self.env = dict(
             v.split("=", 1) for v in subprocess.check_output(shell, text=True).split("\0") if v
         )
-        self.api = httpx.Client(base_url=self.env["PREFECT_API_URL"], timeout=60)
+        self.api = PatientClient(base_url=self.env["PREFECT_API_URL"], timeout=60)
 
     def post(self, path, body=None):
         return self.api.post(path, json=body or {}).raise_for_status().json()
