@@ -55,7 +55,7 @@ def serve(
         stdout.print(_greeting(bundle, server))
         # Not a blocking wait, which a signal that lands on another thread would never interrupt.
         while not (failure := server.failure()):
-            time.sleep(0.2)
+            time.sleep(1)
         raise StageError(f"{failure} Run again with --verbose for its log.")
 
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -16,6 +17,7 @@ from enginesmith.redaction import environment_without_secrets, redact
 
 _GUARD = Path(__file__).with_name("guard.py")
 _TAIL_BYTES = 64 << 10
+_NAME_BYTES = 15  # all that Linux keeps of a program's name
 
 
 class Child:
@@ -80,6 +82,17 @@ class Child:
         with self.log.open("rb") as file:
             file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
             return file.read().decode(errors="replace")
+
+    def dead_helper(self, program: str) -> int | None:
+        """The exit status of a process that the command started, and has not noticed die."""
+        for stat in Path("/proc").glob("[0-9]*/stat"):
+            with suppress(OSError, ValueError):
+                name, _, rest = stat.read_bytes().partition(b"(")[2].rpartition(b")")
+                state, _, _, session, *_, status = rest.split()
+                is_named = name == program.encode()[:_NAME_BYTES]
+                if is_named and state == b"Z" and int(session) == self.process.pid:
+                    return os.waitstatus_to_exitcode(int(status))
+        return None
 
     def close(self) -> None:
         assert self._guard.stdin is not None

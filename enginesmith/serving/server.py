@@ -2,7 +2,9 @@
 
 import http.client
 import json
+import math
 import re
+import selectors
 import socket
 import time
 from collections.abc import Callable, Iterator
@@ -20,6 +22,7 @@ from enginesmith.toolchains.runtime import Bundle
 
 LOOPBACK = "127.0.0.1"
 _REACHED_AT = {"0.0.0.0": LOOPBACK, "::": "::1"}
+_PYTHON_MODEL = "triton_python_backend_stub"
 _GRACE_SECONDS = EXIT_SECONDS + 15
 
 
@@ -58,7 +61,13 @@ class Server:
         return body
 
     def failure(self) -> str | None:
-        """Why the server is no longer running."""
+        """Why the server can no longer answer."""
+        # Triton does not notice, and leaves the model's requests waiting for ever.
+        if (status := self.child.dead_helper(_PYTHON_MODEL)) is not None:
+            return f"One of Triton's Python models {describe_exit(status)}."
+        return self._exit()
+
+    def _exit(self) -> str | None:
         if (status := self.child.process.poll()) is None:
             return None
         time.sleep(0.2)  # lets the last lines reach the log
@@ -70,7 +79,7 @@ class Server:
         """Triton reports ready even when a Python model has crashed, so try an inference."""
         deadline = time.monotonic() + timeout_seconds
         while not self._is_ready():
-            if failure := self.failure():
+            if failure := self._exit():
                 raise StageError(failure)
             if time.monotonic() > deadline:
                 raise StageError(f"Triton did not start within {timeout_seconds:g} s.")
@@ -94,8 +103,19 @@ class Server:
                 connection.request("GET", path)
             else:
                 connection.request("POST", path, json.dumps(body))
+                self._wait_for_answer(connection.sock, timeout)
             response = connection.getresponse()
             return response.status, json.loads(response.read() or b"{}")
+
+    def _wait_for_answer(self, connection: socket.socket, timeout: float | None) -> None:
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        with selectors.DefaultSelector() as waiting:
+            waiting.register(connection, selectors.EVENT_READ)
+            while not waiting.select(min(1, deadline - time.monotonic())):
+                if failure := self.failure():
+                    raise StageError(failure)
+                if time.monotonic() >= deadline:
+                    raise TimeoutError
 
     def _address(self, port: int) -> str:
         return f"[{self.host}]:{port}" if ":" in self.host else f"{self.host}:{port}"

@@ -9,6 +9,7 @@ import psutil
 import pytest
 from tritonclient.utils import InferenceServerException
 
+from enginesmith.errors import StageError
 from enginesmith.model.tokens import load_tokens
 from enginesmith.serving.repository import task_id, write_template
 from enginesmith.serving.server import RequestRefused, serve
@@ -270,3 +271,25 @@ def test_after_a_rank_dies_the_engine_restarts_with_its_adapters(server, bundle,
     with pytest.raises(RequestRefused, match=r"(?i)rank"):
         ask(server, max_tokens=1)
     assert ask(server, adapter="task4", max_tokens=4)["ids"] == expected["task4"][:4]
+
+
+def test_many_short_requests_crash_no_python_model(server):
+    def ask(number):
+        fields = {"max_tokens": 1 + number % 3, "end_id": -1, "return_token_ids": True}
+        return server.generate(text_input=TEXT, **fields)["finish_reason"]
+
+    with ThreadPoolExecutor(16) as clients:
+        assert set(clients.map(ask, range(2000))) == {"length"}
+
+
+def test_a_request_does_not_wait_for_a_python_model_that_died(tiny_bundle, triton_wheel, tmp_path):
+    write_template(tiny_bundle, ServingSettings(), tmp_path)
+    with serve(tiny_bundle.root, repository=tmp_path) as server, ThreadPoolExecutor() as client:
+        stubs = psutil.Process(server.child.process.pid).children()
+        (bls,) = [stub for stub in stubs if "tensorrt_llm_bls" in stub.cmdline()[1]]
+        bls.suspend()
+        answer = client.submit(server.generate, text_input=TEXT, max_tokens=4, timeout_seconds=60)
+        bls.kill()
+        with pytest.raises(StageError, match=r"Python models was killed|not healthy"):
+            answer.result()
+        assert "Python models" in server.failure()

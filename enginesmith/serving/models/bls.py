@@ -8,7 +8,7 @@ from typing import Any
 
 from .generation import Generator
 from .protocol import Arrays, RequestError, int32, scalar, split_rows
-from .tensors import FINAL, ModelConfig, error_response, read_tensors, response
+from .tensors import FINAL, ModelConfig, error_response, read_tensors, release_tensors, response
 
 
 class TritonPythonModel:
@@ -32,6 +32,7 @@ class TritonPythonModel:
 
     def finalize(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
+        release_tensors()
 
     def _check(self, request: Any, rows: list[Arrays]) -> None:
         # Triton turns an unknown field into a parameter. Ignoring these would run the base model.

@@ -16,7 +16,7 @@ from enginesmith.toolchains.embedded.session import Completion, EngineSession, G
 
 from .lora_cache import LoraCache, Packed
 from .protocol import NO_END_ID, Arrays, RequestError, int32, listed, scalar, unpack_words
-from .tensors import FINAL, ModelConfig, error_response, read_tensors, response
+from .tensors import FINAL, ModelConfig, error_response, read_tensors, release_tensors, response
 
 _HONOURED = {
     *("input_ids", "input_lengths", "request_output_len", "end_id", "pad_id", "stop_words_list"),
@@ -105,6 +105,7 @@ class TritonPythonModel:
         self._waiting.put(None)
         self._worker.join(timeout=2)
         self._resources.close()
+        release_tensors()
 
     def _admit(self, request_id: str, sender: Any, inputs: Arrays) -> _Job:
         streaming = scalar(inputs, "streaming", False)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from .protocol import Arrays
-from .tensors import ModelConfig, answer_each
+from .tensors import ModelConfig, answer_each, release_tensors
 from .text import load_tokenizer
 
 
@@ -18,6 +18,9 @@ class TritonPythonModel:
 
     def execute(self, requests: list[Any]) -> list[Any]:
         return answer_each(requests, self._decode_all)
+
+    def finalize(self) -> None:
+        release_tensors()
 
     def _decode_all(self, inputs: Arrays) -> Arrays:
         texts = [

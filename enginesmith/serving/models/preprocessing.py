@@ -16,7 +16,7 @@ from .protocol import (
     scalar,
     split_rows,
 )
-from .tensors import ModelConfig, answer_each
+from .tensors import ModelConfig, answer_each, release_tensors
 from .text import encode, load_tokenizer
 
 
@@ -34,6 +34,9 @@ class TritonPythonModel:
 
     def execute(self, requests: list[Any]) -> list[Any]:
         return answer_each(requests, self._prepare)
+
+    def finalize(self) -> None:
+        release_tensors()
 
     def _prepare(self, inputs: Arrays) -> Arrays:
         rows = split_rows(inputs)

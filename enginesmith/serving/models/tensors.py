@@ -3,6 +3,9 @@
 import ctypes
 import json
 import os
+import threading
+import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +18,10 @@ from .protocol import Array, Arrays, RequestError
 FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 # An error loses its code between two models, so its text says whose mistake it is.
 _INVALID = "Invalid request: "
+
+_LINGER_SECONDS = 5
+_lingering: deque[tuple[float, object]] = deque()
+_lingering_lock = threading.Lock()
 
 # NumPy has no bfloat16, so its bits travel as uint16, a type that no tensor here really has.
 # Triton exchanges BF16 only through DLPack, whose tensor struct has a type code at a fixed offset.
@@ -64,8 +71,25 @@ def _tensor(name: str, array: Array) -> Any:
     return pb_utils.Tensor(name, array)
 
 
+def _outlive_triton(holder: object) -> None:
+    """Before 24.12, Triton frees a tensor's arrays without the GIL if it is their last owner."""
+    now = time.monotonic()
+    with _lingering_lock:
+        _lingering.append((now + _LINGER_SECONDS, holder))
+        while _lingering[0][0] < now:
+            _lingering.popleft()
+
+
+def release_tensors() -> None:
+    """For `finalize`: their shared memory is gone by the time that Python exits."""
+    with _lingering_lock:
+        _lingering.clear()
+
+
 def response(outputs: Arrays) -> Any:
-    return pb_utils.InferenceResponse([_tensor(name, array) for name, array in outputs.items()])
+    tensors = [_tensor(name, array) for name, array in outputs.items()]
+    _outlive_triton(tensors)  # sending drops those that the client did not ask for
+    return pb_utils.InferenceResponse(tensors)
 
 
 def error_response(error: Exception) -> Any:
@@ -93,14 +117,18 @@ def call(model: str, inputs: Arrays, outputs: list[str], request_id: str = "") -
     request = pb_utils.InferenceRequest(
         model_name=model, inputs=tensors, requested_output_names=outputs, request_id=request_id
     )
-    for reply in request.exec(decoupled=True):
-        if reply.has_error():
-            message = reply.error().message()
-            if message.startswith(_INVALID):
-                raise RequestError(message.removeprefix(_INVALID))
-            raise RuntimeError(message)
-        if arrays := read_tensors(reply.output_tensors()):
-            yield arrays
+    replies = request.exec(decoupled=True)
+    try:
+        for reply in replies:
+            if reply.has_error():
+                message = reply.error().message()
+                if message.startswith(_INVALID):
+                    raise RequestError(message.removeprefix(_INVALID))
+                raise RuntimeError(message)
+            if arrays := read_tensors(reply.output_tensors()):
+                yield arrays
+    finally:
+        _outlive_triton(replies)  # one of Triton's threads lets go of them a moment later
 
 
 class ModelConfig:

@@ -10,7 +10,7 @@ import os
 import numpy as np
 import triton_python_backend_utils as pb_utils
 from serving_models.protocol import int32, scalar, unpack_words
-from serving_models.tensors import FINAL, read_tensors, response
+from serving_models.tensors import FINAL, read_tensors, release_tensors, response
 
 
 class TritonPythonModel:
@@ -45,6 +45,9 @@ class TritonPythonModel:
                 if scalar(inputs, "return_log_probs"):
                     outputs["cum_log_probs"] = np.array([[-0.5]], np.float32)
                 sender.send(response(outputs), FINAL if index == len(pieces) else 0)
+
+    def finalize(self):
+        release_tensors()
 
     def generate(self, inputs, prompt, step):
         draft = inputs.get("draft_input_ids", int32([[]]))[0].tolist()
