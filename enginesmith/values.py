@@ -9,6 +9,7 @@ from enginesmith.errors import InputError, did_you_mean
 
 Dtype = Literal["float16", "bfloat16", "float32"]
 DTYPE_BYTES: dict[str, int] = {"float16": 2, "bfloat16": 2, "float32": 4}
+LONGEST_WAIT_SECONDS = 1_000_000  # poll() overflows a little above twice this
 
 _NAME = re.compile(r"[a-z0-9][a-z0-9._-]{0,99}")
 

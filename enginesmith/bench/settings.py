@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from enginesmith.values import Count, Section
+from enginesmith.values import LONGEST_WAIT_SECONDS, Count, Section
 
 BENCH_VERSION = 1
 """Raise it when the same settings would measure something else."""
@@ -30,7 +30,7 @@ class BenchSettings(Section):
     """
 
     seed: int = Field(default=0, ge=0, strict=True)
-    timeout_seconds: float = Field(default=1800, gt=0)
+    timeout_seconds: float = Field(default=1800, gt=0, le=LONGEST_WAIT_SECONDS)
 
     max_slowdown_percent: float | None = Field(default=None, ge=0, lt=100)
     """Refuse a release whose tokens per second are further below the channel's current one."""

@@ -97,8 +97,9 @@ def finding(cause: str, summary: str, evidence: str) -> Finding:
 def explain_failure(message: str, log: str = "") -> Finding:
     """Name the cause of an error from its own words, or else from the log."""
     errors = "\n".join(line for line in log.splitlines() if not _HARMLESS.search(line))
-    for text in (message, errors):
-        for cause, summary, pattern in _SYMPTOMS:
+    # Triton's repository provokes a cache miss on purpose, so in a log that symptom comes last.
+    for text, symptoms in ((message, _SYMPTOMS), (errors, (*_SYMPTOMS[1:], _SYMPTOMS[0]))):
+        for cause, summary, pattern in symptoms:
             for line in text.splitlines():
                 if re.search(pattern, line[:2000], re.IGNORECASE):
                     return finding(cause, summary, f"It said: {line.strip():.400}")

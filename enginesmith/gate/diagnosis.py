@@ -59,6 +59,14 @@ class Inquiry:
             self.judge.surprise(self._score(suspect, part)) >= bound for part in self._parts()[1:]
         )
 
+    def shows(self, adapter: str) -> bool:
+        """Whether its own passages rule out the base model."""
+        own = {i: passage for i, passage in enumerate(self.passages) if passage.adapter == adapter}
+        if not own:
+            return False
+        bound = self.judge.surprise({index: self.scores[index] for index in own}) + EVIDENCE
+        return self.judge.surprise(self._score(suspects.NOT_APPLIED, own)) >= bound
+
     def hidden_fault(self) -> Finding | None:
         """Within the limits, a fault can still show by explaining which way near-ties fell."""
         if self._subject.precision.quantization or self._surprise < EVIDENCE:

@@ -16,7 +16,7 @@ from enginesmith.gate.suite import Group
 from enginesmith.gate.wording import coverage, end_coverage, pieces, prompt_text
 from enginesmith.toolchains.runtime import Answer, Recording, Request
 
-MERGED = "merged adapters"
+MERGED, CLEAN_EXIT = "merged adapters", "clean exit"
 
 
 @dataclass
@@ -88,6 +88,14 @@ def examine(
         finding=found,
         acceptance_rate=accepted / drafted if drafted else None,
     )
+
+
+def with_failed_exit(result: GroupResult, recording: Recording) -> GroupResult:
+    """For a runtime that answered every request, and then crashed or hung."""
+    found = explain_failure(str(recording.failure), recording.log)
+    check = Check(name=CLEAN_EXIT, status="could_not_run", detail=found.evidence)
+    changes = {"checks": (*result.checks, check), "finding": result.finding or found}
+    return result.model_copy(update=changes)
 
 
 def not_judged(group: Group, found: Finding) -> GroupResult:
@@ -174,7 +182,13 @@ def _require_effect(
         name = MERGED
         summary = "The merged adapter was not shown to change the answer."
         found = finding("adapter_not_shown", summary, evidence)
-    elif group.adapters and group.name != suite.MIXED:
+    elif group.name == suite.MIXED:
+        # It does not block: each adapter's own check has shown it, on more tokens.
+        if unseen := [name for name in group.adapters if not inquiry.shows(name)]:
+            detail = f"the answers are right, but too few tokens show {', '.join(unseen)}"
+            return [checks[0].model_copy(update={"status": "skipped", "detail": detail})], None
+        return checks, None
+    elif group.adapters:
         if inquiry.rules_out(suspects.NOT_APPLIED):
             detail = f"{checks[0].detail}; changes the answers"
             return [checks[0].model_copy(update={"detail": detail})], None

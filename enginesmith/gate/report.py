@@ -106,6 +106,14 @@ class RuntimeReport(Value):
         return {check.name: check for group in self.groups for check in group.checks}
 
     @property
+    def blocking_verdict(self) -> Verdict:
+        """An advisory runtime may answer as it likes, but it was asked for and so must run."""
+        if not self.advisory:
+            return self.verdict
+        statuses = (check.status for check in self.checks.values())
+        return "could_not_run" if "could_not_run" in statuses else "passed"
+
+    @property
     def acceptance_rate(self) -> float | None:
         rates = (group.acceptance_rate for group in self.groups)
         return next((rate for rate in rates if rate is not None), None)
@@ -131,7 +139,7 @@ class Report(Value):
         """Why it did not pass, for an error message."""
         lines = []
         for name, runtime in self.runtimes.items():
-            if runtime.passed or runtime.advisory:
+            if runtime.blocking_verdict == "passed":
                 continue
             for finding in runtime.findings:
                 lines += [f"{name}: {finding.summary} {finding.evidence}", f"  Fix: {finding.fix}"]

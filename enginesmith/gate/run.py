@@ -111,7 +111,7 @@ def _recall(verdicts: VerdictCache, key: str) -> GroupResult | None:
 
 
 def _is_settled(result: GroupResult) -> bool:
-    return all(check.status in ("passed", "wrong", "skipped") for check in result.checks)
+    return result.verdict != "could_not_run"
 
 
 def _runtime_report(
@@ -141,8 +141,10 @@ def _runtime_report(
 def _report(
     job: GateJob, runtimes: Mapping[str, RuntimeReport], timings: dict[str, float]
 ) -> Report:
-    deciding = [each for each in runtimes.values() if not each.advisory] or [*runtimes.values()]
-    verdict = worst(each.verdict for each in deciding)
+    if all(each.advisory for each in runtimes.values()):
+        verdict = worst(each.verdict for each in runtimes.values())
+    else:
+        verdict = worst(each.blocking_verdict for each in runtimes.values())
     notes = []
     if not any(each.executes_engine and not each.advisory for each in runtimes.values()):
         notes.append("None of these runtimes executes the built engine. A release needs one: cpp.")

@@ -1,6 +1,7 @@
 """The recipe's `validate` section."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -8,9 +9,9 @@ from pydantic import Field, field_validator
 
 from enginesmith.errors import InputError
 from enginesmith.files import read_text
-from enginesmith.model.spec import ModelSpec
-from enginesmith.toolchains.engine import Limits
-from enginesmith.values import Count, Section
+from enginesmith.toolchains.engine import EngineInfo, Limits
+from enginesmith.toolchains.runtime import Runtime
+from enginesmith.values import LONGEST_WAIT_SECONDS, Count, Section
 
 # Part of every verdict's key. Raise it with any change to the suite or the rules.
 JUDGE_VERSION = 1
@@ -32,7 +33,7 @@ class GateSettings(Section):
     max_batch_size: Count = 8
     tolerance: Annotated[float, Field(ge=0.5, le=10)] = 1.0
     """Multiplies the measured noise floor, and with it every limit."""
-    timeout_seconds: Count = 1800
+    timeout_seconds: Annotated[Count, Field(le=LONGEST_WAIT_SECONDS)] = 1800
     """For each runtime."""
 
     @field_validator("runtimes")
@@ -90,16 +91,15 @@ def _json_prompt(line: str) -> Prompt:
     raise ValueError(f"the object has none of the keys {', '.join(keys)}")
 
 
-def check_settings(
-    settings: GateSettings, model: ModelSpec, limits: Limits, has_tokenizer: bool
-) -> None:
-    """Refuse what can be seen to be wrong without loading the tokenizer."""
-    check_prompts(settings, model.vocab_size, limits, has_tokenizer)
+def tightest_limits(runtimes: Iterable[Runtime], engine: EngineInfo) -> Limits:
+    """Of the runtime that takes the shortest prompts."""
+    return min((runtime.limits(engine) for runtime in runtimes), key=longest_prompt)
 
 
 def check_prompts(
     settings: GateSettings, vocab_size: int, limits: Limits, has_tokenizer: bool
 ) -> None:
+    """Refuse what can be seen to be wrong without loading the tokenizer."""
     if settings.suite == "none" and not settings.prompts:
         raise InputError(
             "validate: `suite: none` with no prompts would check nothing. Add prompts, or use "

@@ -1,5 +1,6 @@
 """The gate on any engine folder, outside the pipeline."""
 
+import logging
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -11,18 +12,21 @@ from enginesmith.files import read_json
 from enginesmith.gate.job import GateJob
 from enginesmith.gate.report import Report
 from enginesmith.gate.run import run_gate
-from enginesmith.gate.settings import GateSettings, check_prompts
+from enginesmith.gate.settings import GateSettings, check_prompts, tightest_limits
 from enginesmith.lora import convert_adapter
 from enginesmith.lora.spec import read_adapter
 from enginesmith.model.config import read_model
 from enginesmith.model.tokens import VOCABULARY_FILES
 from enginesmith.model.weights import check_weight_files
 from enginesmith.pipeline.bundle import assemble_bundle
+from enginesmith.registry.manifest import TRITON_FOLDER
 from enginesmith.sources import local_copy
 from enginesmith.toolchains import load_toolchain
-from enginesmith.toolchains.engine import EngineInfo, read_engine
+from enginesmith.toolchains.engine import EngineInfo, Limits, read_engine
 from enginesmith.toolchains.runtime import Bundle
 from enginesmith.toolchains.settings import ToolchainSettings
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,11 +62,13 @@ def validate_folder(
         ToolchainSettings(name=engine.toolchain, version=None if is_embedded else engine.version)
     )
     runtimes = [toolchain.runtime(name) for name in settings.runtimes]
+    for doubt in (doubt for runtime in runtimes for doubt in runtime.doubts(engine)):
+        log.warning("warning: %s", doubt)
     if not is_embedded:
         toolchain.measure(engine.world_size)
 
     configs = local_copy(originals.model, "model", revision=originals.revision, weights=False)
-    _check_model(configs, engine, settings)
+    _check_model(configs, engine, settings, tightest_limits(runtimes, engine))
     adapters = {name: local_copy(source, "adapter") for name, source in originals.adapters.items()}
     merged = [local_copy(source, "adapter") for source in originals.merged]
     with tempfile.TemporaryDirectory(prefix="enginesmith-") as scratch:
@@ -78,8 +84,9 @@ def validate_folder(
             adapters=packed | shipped,
             draft=release.draft_dir if release else None,
         )
-        if release and release.triton_template_dir.is_dir() and adapters.keys() <= shipped.keys():
-            shutil.copytree(release.triton_template_dir, bundle.triton_template_dir)
+        # The repository that `serve` runs, with any edits, and not the template it came from.
+        if release and (folder / TRITON_FOLDER).is_dir() and adapters.keys() <= shipped.keys():
+            shutil.copytree(folder / TRITON_FOLDER, bundle.triton_template_dir)
         job = GateJob(
             bundle=bundle,
             runtimes=runtimes,
@@ -100,7 +107,7 @@ def validate_folder(
     return report
 
 
-def _check_model(configs: Path, engine: EngineInfo, settings: GateSettings) -> None:
+def _check_model(configs: Path, engine: EngineInfo, settings: GateSettings, limits: Limits) -> None:
     vocab_size = read_json(configs / "config.json").get("vocab_size", engine.vocab_size)
     if vocab_size != engine.vocab_size:
         raise InputError(
@@ -108,7 +115,7 @@ def _check_model(configs: Path, engine: EngineInfo, settings: GateSettings) -> N
             f"{vocab_size}. Give --model the model that the engine was built from."
         )
     has_tokenizer = any((configs / name).exists() for name in VOCABULARY_FILES)
-    check_prompts(settings, engine.vocab_size, engine.limits, has_tokenizer)
+    check_prompts(settings, engine.vocab_size, limits, has_tokenizer)
 
 
 def _pack_adapter(name: str, original: Path, out: Path, configs: Path, engine: EngineInfo) -> None:

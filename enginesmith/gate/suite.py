@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import cycle
 
 from enginesmith.gate import prompts
 from enginesmith.gate.prompts import Prompt, PromptWriter
@@ -59,6 +60,7 @@ class Suite:
             check_prompt_ids(number, prompt.ids, vocab_size, self._longest, taker)
         standard = self._standard_prompts() if settings.suite == "standard" else {}
         self._prompts = standard | ({"your prompts": own} if own else {})
+        self._own = own
         self._every_prompt = [prompt for found in self._prompts.values() for prompt in found]
 
     def groups(self, adapters: Sequence[str], speculates: bool) -> list[Group]:
@@ -127,16 +129,17 @@ class Suite:
         return Group(adapter_check(name), self._pack(requests), (name,))
 
     def _mixed(self, adapters: Sequence[str]) -> Group:
-        """Every batch holds the base model. The second prompt has it last instead of first."""
+        """Every batch holds the base model. Every other prompt has it last instead of first."""
         requests: list[Request] = []
         batches: tuple[tuple[Request, ...], ...] = ()
-        # The last prompt is the user's or a chat, where an adapter is likeliest to show.
-        chosen = dict.fromkeys([self._every_prompt[0], self._every_prompt[-1]])
+        # An adapter is likeliest to show on the user's prompts, or else on the last: a chat.
+        telling = self._own[-len(adapters) :] or self._every_prompt[-1:]
+        chosen = dict.fromkeys([self._every_prompt[0], *telling])
         beside_base = max(1, self._batch_size - 1)
         for start in range(0, len(adapters), beside_base):
             users = [None, *adapters[start : start + beside_base]]
             first = len(requests)
-            for prompt, order in zip(chosen, (users, users[::-1]), strict=False):
+            for prompt, order in zip(chosen, cycle((users, users[::-1]))):
                 for user in order:
                     requests += self._requests(MIXED, [prompt], SHORT_ANSWER, user, len(requests))
             batches += self._pack(requests[first:], len(users) * (self._batch_size // len(users)))

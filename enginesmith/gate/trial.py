@@ -12,7 +12,7 @@ from enginesmith.gate import suite
 from enginesmith.gate.causes import finding
 from enginesmith.gate.conduct import Vocabulary
 from enginesmith.gate.diagnosis import Subject
-from enginesmith.gate.examination import examine, not_judged
+from enginesmith.gate.examination import examine, not_judged, with_failed_exit
 from enginesmith.gate.job import GateJob
 from enginesmith.gate.reference import Reference, ReferenceFailure
 from enginesmith.gate.report import GroupResult, Sample
@@ -75,15 +75,18 @@ class Trial:
         try:
             for runtime, group in work:
                 logger.info("Judging %s: %s", runtime.name, group.name)
-                known = results[runtime.name]
+                known, recording = results[runtime.name], recordings[runtime.name]
                 result = examine(
                     group,
-                    recordings[runtime.name],
+                    recording,
                     self._reference,
                     self.subject,
                     takes_text=runtime.takes_text,
                     diagnose=not _already_explained(group, known),
                 )
+                asked = sum(len(each.requests) for each in pending[runtime.name])
+                if recording.failure and len(recording.answers) >= asked:
+                    result = with_failed_exit(result, recording)
                 known[group.name] = self._with_reference_answers(result, group)
             for runtime, group in work:
                 if not runtime.advisory:

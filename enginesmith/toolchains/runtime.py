@@ -100,13 +100,17 @@ class Runtime(ABC):
     executes_engine = True
     """Whether it runs the built engine. Publishing needs one that does."""
     advisory = False
-    """Reported, but never blocks a release."""
+    """Its answers are reported, but never block a release."""
     takes_text = False
     speculates = False
 
     def limits(self, engine: EngineInfo) -> Limits:
         """What this runtime accepts; `max_input_len` is its longest prompt."""
         return engine.limits
+
+    def doubts(self, engine: EngineInfo) -> list[str]:
+        """Why it may fail with an engine that other runtimes take."""
+        return []
 
     @abstractmethod
     def run(

@@ -16,7 +16,9 @@ from tests.gate.support import (
     describe_engine,
     eager,
     faulty,
+    uncompiled,
 )
+from tests.support.models import write_adapter
 
 ONE = {"suite": "none", "prompts": ["Is the sky blue?"], "max_new_tokens": 8}
 DIGESTS = {
@@ -77,10 +79,46 @@ def test_an_unreadable_verdict_is_judged_again(gate):
     assert checks_run(runtime) == {"your prompts"}
 
 
-def test_an_advisory_runtime_never_blocks(gate):
+def test_an_advisory_runtime_must_run_but_may_answer_wrongly(gate):
     report = gate(eager(), Dead("pytorch", "no such backend", advisory=True), settings=ONE)
-    assert report.passed
-    assert report.summary()["runtimes"]["pytorch"]["verdict"] == "could_not_run"
+    assert report.verdict == "could_not_run"
+    assert "no such backend" in report.reason()
+
+    def backwards(_, answer):
+        return {"output_ids": answer.output_ids[::-1]}
+
+    report = gate(eager(), eager("pytorch", backwards, advisory=True), settings=ONE)
+    assert (report.passed, report.runtimes["pytorch"].verdict) == (True, "wrong")
+
+
+def test_a_crash_after_the_last_answer_blocks(gate):
+    class DiesAtExit(Edited):
+        def run(self, *arguments):
+            return super().run(*arguments).model_copy(update={"failure": "crashed with SIGSEGV"})
+
+    verdicts = Verdicts()
+    report = gate(DiesAtExit(eager()), settings=ONE, verdicts=verdicts)
+    assert (report.verdict, verdicts) == ("could_not_run", {})
+    assert "SIGSEGV" in report.reason()
+
+
+def test_a_group_that_is_wrong_and_then_fails_replaces_an_earlier_pass(gate):
+    def spoiled(request, answer):
+        if request.id == "long prompt/1":
+            return {"finish_reason": "error", "error": "it died"}
+        return {"output_ids": answer.output_ids[::-1]}
+
+    verdicts = Verdicts()
+    assert gate(eager(edit=spoiled), verdicts=verdicts, adapters={}).verdict == "wrong"
+    assert gate(eager(), verdicts=verdicts, adapters={}).verdict == "wrong"
+
+
+def test_a_mixed_batch_that_does_not_show_an_adapter_is_no_pass(tiny_model, tmp_path):
+    adapters = {"idle": write_adapter(tmp_path / "idle", tiny_model, gain=0)}
+    bundle = uncompiled(tmp_path / "bundle", tiny_model, adapters, tp_size=1)
+    report = Gate(bundle, tiny_model, tmp_path, adapters=adapters)(eager(), settings=ONE)
+    mixed = report.runtimes["python"].checks["mixed batch"]
+    assert (mixed.status, "idle" in mixed.detail) == ("skipped", True)
 
 
 def test_a_release_needs_a_runtime_that_executes_the_engine(gate):

@@ -5,9 +5,11 @@ import shutil
 import pytest
 
 import enginesmith
+from enginesmith.gate.settings import GateSettings
+from enginesmith.gate.standalone import Originals, validate_folder
 from enginesmith.serving.server import serve
 from tests.support.pipeline import QUICK_GATE, run_build, write_recipe
-from tests.support.serving import parameters, read_configs
+from tests.support.serving import parameters, read_configs, set_parameter
 
 
 @pytest.mark.slow
@@ -33,3 +35,10 @@ def test_a_fetched_release_answers_with_the_work_area_deleted(
         assert server.generate(adapter="support", **request)["text_output"] != base
         speculated = server.generate("tensorrt_llm_bls", **request)
     assert (speculated["text_output"], speculated["acceptance_rate"]) == (base, 1)
+
+    set_parameter(dest / "triton", "preprocessing", "add_special_tokens", "false")
+    settings = GateSettings(**QUICK_GATE | {"runtimes": ["triton"]})
+    report = validate_folder(
+        dest, Originals(model=str(tiny_model), adapters={}), settings, tmp_path
+    )
+    assert report.runtimes["triton"].findings[0].cause == "bos_missing"
