@@ -76,12 +76,6 @@ def convert_checkpoint(
 def read_convertible(model_dir: Path) -> ModelSpec:
     """`read_model`, refusing what only TensorRT-LLM's own converter can take."""
     model = read_model(model_dir)
-    if model.quantization:
-        raise InputError(
-            f"The model's weights are already quantized ({model.quantization}, says its "
-            "quantization_config). Start from the unquantized model, or build it from a recipe "
-            "with the tensorrt_llm toolchain."
-        )
     if model.family is None:
         raise InputError(
             f"The model is a {model.architecture}, and this converter reads Llama, Mistral, Qwen2 "

@@ -83,7 +83,8 @@ def _one_version(version: str) -> Iterator[Finding]:
     if differences := table_differences(installed):
         detail = f"Its trtllm-build differs from the flag table: {'; '.join(differences)}."
         yield Finding(subject=f"{subject}: flags", status="note", detail=detail)
-    yield attempt(f"{subject}: executor", lambda: f"compiles with {compile_command(installed)[0]}")
+    found = "{} and TensorRT-LLM's headers are here; CUDA's are also needed"
+    yield attempt(f"{subject}: executor", lambda: found.format(compile_command(installed)[0]))
 
 
 def _describe_gpus(gpus: Iterable[Gpu]) -> str:

@@ -32,6 +32,22 @@ def read_rope(config: Fields, max_positions: int) -> Rope:
     return first
 
 
+def older_rope_keys(config: Fields) -> dict[str, Any]:
+    """transformers 5's rope_parameters, as the top-level keys that 4 and TensorRT-LLM read."""
+    rope = dict(config.section("rope_parameters").values)
+    if any(isinstance(value, dict) for value in rope.values()):
+        raise config.refusal(
+            "rope_parameters",
+            "TensorRT-LLM does not read settings for each kind of layer. Use the config.json that "
+            "transformers 4 wrote for this model.",
+        )
+    keys: dict[str, Any] = {
+        name: rope.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in rope
+    }
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    return keys if kind == "default" else keys | {"rope_scaling": rope | {"type": kind}}
+
+
 def _read_rope(config: Fields, name: str, max_positions: int) -> Rope:
     rope = config.section(name)
     for fields in (config, rope):

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from enginesmith.errors import InputError, did_you_mean
 from enginesmith.files import read_json
-from enginesmith.model.attention import read_rope, read_window
+from enginesmith.model.attention import older_rope_keys, read_rope, read_window
 from enginesmith.model.fields import Fields
 from enginesmith.model.spec import Family, ModelSpec
 from enginesmith.values import DTYPE_BYTES, Dtype
@@ -64,6 +64,7 @@ _SPELLINGS = {
     "vocab_size": ("padded_vocab_size",),
     "num_experts": ("num_local_experts", "n_routed_experts"),
 }
+_WINDOW_IN_EVERY_LAYER = ("mixtral", "phi3", "phimoe", "starcoder2")
 
 
 def read_model(folder: Path) -> ModelSpec:
@@ -84,14 +85,15 @@ def read_model(folder: Path) -> ModelSpec:
     known = {name.lower() for name in ARCHITECTURES.values()}
     is_ours = model_type in ARCHITECTURES and (not declared or declared[0].lower() in known)
     _refuse_remote_code(config, model_type)
-    if not is_ours:
-        spec = _read_other(config, declared[0] if declared else model_type)
-    else:
-        spec = _read_family(config, cast(Family, model_type))
     if quantization := config.section("quantization_config").values:
-        method = str(quantization.get("quant_method", "unknown"))
-        return spec.model_copy(update={"family": None, "quantization": method})
-    return spec
+        raise InputError(
+            f"The model's weights are already quantized ({quantization.get('quant_method')}, says "
+            "its quantization_config), so neither a converter nor the reference reads them. Start "
+            "from the unquantized model, and set `quantization` in a tensorrt_llm recipe."
+        )
+    if not is_ours:
+        return _read_other(config, declared[0] if declared else model_type)
+    return _read_family(config, cast(Family, model_type))
 
 
 def _refuse_remote_code(config: Fields, model_type: str) -> None:
@@ -151,18 +153,28 @@ def _read_family(config: Fields, family: Family) -> ModelSpec:
 
 def _read_other(outer: Fields, architecture: str) -> ModelSpec:
     values = outer.values | outer.section("text_config").values
+    values |= older_rope_keys(Fields(values, outer.origin))
     for name, spellings in _SPELLINGS.items():
         found = (values[key] for key in (name, *spellings) if values.get(key) is not None)
         values[name] = next(found, None)
     config = Fields({key: value for key, value in values.items() if value}, outer.origin)
+    if "num_attention_heads" not in config.values:
+        raise config.refusal(
+            "num_attention_heads", "Add it. Models without attention are not supported."
+        )
     config.values.setdefault("intermediate_size", 4 * config.count("hidden_size"))
     config.values.setdefault("max_position_embeddings", 2048)
+    sizes, window = _read_sizes(config), None
+    if config.get("model_type") in _WINDOW_IN_EVERY_LAYER and config.get("sliding_window"):
+        window = config.count("sliding_window")
     return ModelSpec(
         architecture=architecture,
         family=None,
+        rope_base=config.number("rope_theta", 10000),
         rope_scaling=config.section("rope_scaling").values or None,
+        sliding_window=window if window and window < sizes["max_positions"] else None,
         num_experts=config.count("num_experts") if config.get("num_experts") else 0,
-        **_read_sizes(config),
+        **sizes,
     )
 
 

@@ -31,8 +31,6 @@ class ModelSpec(Value):
     dense_bias: bool = False
     mlp_bias: bool = False
     num_experts: int = 0
-    quantization: str | None = None
-    """The method of weights that come quantized. Such a model has no `family`."""
 
     @property
     def parameter_count(self) -> int:

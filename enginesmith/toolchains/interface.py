@@ -71,7 +71,7 @@ class Toolchain(ABC):
         """Refuse what is sure to fail and warn of what may."""
 
     @abstractmethod
-    def measure(self, gpus_needed: int = 1) -> dict[str, Any]:
+    def measure(self, gpus_needed: int = 1, *, to_build: bool = True) -> dict[str, Any]:
         """This worker's hardware and versions, for the manifest. Refuses a mismatch."""
 
     @abstractmethod
@@ -86,11 +86,11 @@ class Toolchain(ABC):
         """Make a checkpoint that our converter cannot: quantized, or another architecture."""
         raise InputError(f"The {self.target.toolchain} toolchain has no converter of its own.")
 
-    def runtime(self, name: str) -> Runtime:
+    def runtime(self, name: str, *, chunked_context: bool = False) -> Runtime:
         if name == "triton":
             from enginesmith.serving.runtime import TritonRuntime
 
-            return TritonRuntime()
+            return TritonRuntime(chunked_context)
         offered = self.runtimes()
         if name not in offered:
             raise InputError(

@@ -34,3 +34,12 @@ class Quantization(Section):
     @classmethod
     def _method_alone(cls, data: Any) -> Any:
         return {"method": data} if isinstance(data, str) else data
+
+    @property
+    def calibrates(self) -> bool:
+        return self.kv_cache is not None or "weight_only" not in self.method
+
+    def identity(self) -> dict[str, Any]:
+        """What a key holds of it, besides the calibration prompts."""
+        grouped = {"group_size"} if self.method == "int4_awq" else set()
+        return self.model_dump(include={"method", "kv_cache", *grouped})

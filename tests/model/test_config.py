@@ -87,6 +87,13 @@ def test_a_config_means_what_it_means_to_transformers(read, tmp_path, name, chan
         ("llama-gqa", {"num_hidden_layers": True}, "num_hidden_layers = true"),
         ("llama-gqa", {"rms_norm_eps": float("nan")}, "rms_norm_eps = NaN"),
         ("llama-gqa", {"tie_word_embeddings": "false"}, "true or false"),
+        ("llama-gqa", {"quantization_config": {"quant_method": "awq"}}, r"quantized \(awq"),
+        ("llama-gqa", {"model_type": "mamba", "num_attention_heads": None}, "without attention"),
+        (
+            "llama-gqa",
+            {"model_type": "gemma3_text", "rope_parameters": {"full_attention": {}}},
+            "each kind of layer",
+        ),
         ("llama-gqa", {"mapping": {"tp_size": 1}}, "TensorRT-LLM checkpoint"),
     ],
 )
@@ -98,7 +105,6 @@ def test_arithmetic_that_would_be_lost_is_refused(read, name, changes, message):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"quantization_config": {"quant_method": "awq"}},
         {"architectures": ["LlamaForSequenceClassification"]},
         {"model_type": "phi3", "auto_map": {"AutoConfig": "configuration_phi3.Phi3Config"}},
     ],
@@ -155,3 +161,13 @@ def test_a_bad_layout_lists_the_sizes_that_work(read, heads, kv_heads, tp_size, 
     spec = read(num_attention_heads=heads, num_key_value_heads=kv_heads, head_dim=8)
     with pytest.raises(InputError, match=message):
         check_layout(spec, tp_size, pp_size)
+
+
+def test_another_architecture_keeps_its_rope_and_its_window(read):
+    rope = {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e6}
+    spec = read(model_type="phi3", rope_parameters=rope, sliding_window=16)
+    assert (spec.rope_base, spec.rope_scaling["factor"], spec.sliding_window) == (1e6, 2.0, 16)
+
+
+def test_a_window_of_only_some_layers_is_not_given_to_all(read):
+    assert read(model_type="gemma2", sliding_window=16).sliding_window is None

@@ -28,7 +28,7 @@ def llama(hidden, inner, layers, heads, kv_heads, context, **more):
         "vocab_size": 32000,
         "torch_dtype": "float16",
     }
-    tokenizer = {"model": {"vocab": {"<s>": 1}}}
+    tokenizer = {"model": {"type": "WordLevel", "vocab": {"<s>": 1}, "unk_token": "<s>"}}
     return {"config.json": config | more, "tokenizer.json": tokenizer, "model.safetensors": None}
 
 

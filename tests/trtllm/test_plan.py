@@ -114,6 +114,8 @@ def test_what_works_gets_no_warning(options):
         ({"flags": "--kv_cache_type continuous"}, "In-flight batching"),
         ({"flags": "--kv_cache_type disabled"}, "only one token"),
         ({"quantization": "int4_awq"}, "cnn_dailymail"),
+        ({"quantization": {"method": "int4_awq", "calibration": "a"}, "gpu": "B200"}, "INT4"),
+        ({"flags": "--gemm_swiglu_plugin fp8", "gpu": "H100-80GB"}, "only FP8 weights"),
         ({"model": LLAMA_70B, "tp_size": 2, "flags": "--max_seq_len 32768"}, "too little"),
         ({"model": LLAMA_70B | {"family": None}}, "too little"),
         ({"model": {"num_kv_heads": 2}, "tp_size": 4, "lora": lora("attn_v")}, "2 KV heads to 4"),
@@ -150,3 +152,8 @@ def test_estimates_follow_the_model_and_its_layout():
     assert split["build"].memory_bytes < whole["build"].memory_bytes
     assert [stage.gpus for stage in split.values()] == [0, 0, 1, 4]
     assert (small["convert"].gpus, whole["convert"].gpus) == (1, 0)
+
+
+@pytest.mark.parametrize("module", ["mlp_gate", "mlp_h_to_4h"])
+def test_the_fused_mlp_gets_both_of_its_modules(module):
+    assert plan(lora=lora(module)).flags["lora_target_modules"] == ["mlp_gate", "mlp_h_to_4h"]

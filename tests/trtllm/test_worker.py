@@ -167,11 +167,12 @@ def test_quantization_goes_through_the_vendor_converter(
     assert worker.calls("convert")[0]["calibration"] == (list(prompts) if calibrated else None)
 
 
-def test_the_converter_sees_no_code_no_telling_path_and_old_spellings(new_worker, tmp_path):
+@pytest.mark.parametrize("kind", ["Mistral", "Phi3"])
+def test_the_converter_sees_no_code_no_telling_path_and_old_spellings(kind, new_worker, tmp_path):
     new_worker()
     changes = {
-        "model_type": "mistral",
-        "architectures": ["MistralForCausalLM"],
+        "model_type": kind.lower(),
+        "architectures": [f"{kind}ForCausalLM"],
         "sliding_window": 16,
         "rope_theta": None,
         "rope_parameters": {"rope_type": "default", "rope_theta": 5e5},

@@ -38,7 +38,7 @@ class EmbeddedToolchain(Toolchain):
     def plan(self, request: EngineRequest) -> EnginePlan:
         return plan_engine(request, self.target.gpu)
 
-    def measure(self, gpus_needed: int = 1) -> dict[str, Any]:
+    def measure(self, gpus_needed: int = 1, *, to_build: bool = True) -> dict[str, Any]:
         """Any number of ranks fits: they share what GPUs there are."""
         installed = installed_version("torch")
         if installed != self.target.version:
@@ -49,9 +49,10 @@ class EmbeddedToolchain(Toolchain):
         measured = {
             "gpu": self.target.gpu,
             "torch": torch_build(),
-            "compiler": Path(find_compiler()).name,
             "libc": " ".join(platform.libc_ver()),
         }
+        if to_build:
+            measured["compiler"] = Path(find_compiler()).name
         if self.target.gpu.startswith("cpu"):
             self._require(local_cpu_levels())
             return measured

@@ -7,7 +7,6 @@ from enginesmith.machine import GPUS
 from enginesmith.toolchains.estimates import GIB, rank_kv_cache_bytes, rank_weight_bytes
 from enginesmith.toolchains.flags.table import Series
 from enginesmith.toolchains.interface import EngineRequest
-from enginesmith.toolchains.trtllm.conversion import needs_calibration
 from enginesmith.toolchains.trtllm.resolution import (
     EXTERNAL_DRAFT,
     Flags,
@@ -32,7 +31,7 @@ def check(request: EngineRequest, resolution: Resolution, series: Series, gpu: s
     ]
     if refusals:
         raise InputError("\n".join(refusals))
-    return [*_check_memory(request, flags, gpu), *_doubts(request, flags)]
+    return [*_check_memory(request, flags, gpu), *_doubts(request, flags, gpu)]
 
 
 def _beyond_the_gpu(
@@ -138,7 +137,7 @@ def _check_memory(request: EngineRequest, flags: Flags, gpu: str) -> Iterator[st
         yield f"{arithmetic}, which may leave too little for activations. {advice}"
 
 
-def _doubts(request: EngineRequest, flags: Flags) -> Iterator[str]:
+def _doubts(request: EngineRequest, flags: Flags, gpu: str) -> Iterator[str]:
     model, quantization = request.model, request.quantization
     if model.head_size not in _ATTENTION_HEAD_SIZES and flags["gpt_attention_plugin"] != "disable":
         yield (
@@ -164,14 +163,20 @@ def _doubts(request: EngineRequest, flags: Flags) -> Iterator[str]:
         yield "With kv_cache_type disabled the engine generates only one token for each request."
     if flags["max_input_len"] > flags["max_num_tokens"]:
         yield (
-            f"Prompts longer than max_num_tokens, {flags['max_num_tokens']}, need chunked context "
-            "when served, and are not validated."
+            f"Prompts longer than max_num_tokens, {flags['max_num_tokens']}, need chunked context: "
+            "only triton takes them, with serving.chunked_context."
         )
-    if quantization and needs_calibration(quantization) and not quantization.calibration:
+    if quantization and quantization.calibrates and not quantization.calibration:
         yield (
             "quantization has no `calibration`, so the worker will download cnn_dailymail from "
             "the Hub. Give a file of prompts like those you will serve."
         )
+    method = quantization and quantization.method
+    if method == "int4_awq" and GPUS[gpu].sm >= 100:
+        yield f"The builder may refuse INT4 on the {gpu}, after calibration. fp8 is safe there."
+    for plugin in ("gemm_swiglu_plugin", "low_latency_gemm_swiglu_plugin"):
+        if flags.get(plugin) == "fp8" and method != "fp8":
+            yield f"{plugin} takes only FP8 weights. Remove it, or set `quantization: fp8`."
     if quantization and (width := model.intermediate_size // request.tp_size) % 64:
         yield (
             f"Each rank's MLP is {width} wide, and quantized kernels may need a multiple of 64. "

@@ -7,11 +7,12 @@ from typing import Any
 
 from enginesmith.errors import StageError
 from enginesmith.files import read_json, write_json
+from enginesmith.model.attention import older_rope_keys
+from enginesmith.model.fields import Fields
 from enginesmith.model.spec import ModelSpec
 from enginesmith.processes import run_process
 from enginesmith.toolchains.estimates import conversion_timeout
 from enginesmith.toolchains.interface import ConvertJob
-from enginesmith.toolchains.settings import Quantization
 from enginesmith.toolchains.trtllm.environment import SCRIPTS, activated
 from enginesmith.toolchains.trtllm.explanations import explain, last_lines
 
@@ -24,10 +25,6 @@ _ALGORITHMS = {
     "fp8": "FP8",
 }
 _CALIBRATION_SAMPLES = 512
-
-
-def needs_calibration(quantization: Quantization) -> bool:
-    return quantization.kv_cache is not None or "weight_only" not in quantization.method
 
 
 def convert_model(job: ConvertJob, python: Path) -> None:
@@ -50,7 +47,7 @@ def convert_model(job: ConvertJob, python: Path) -> None:
             "kv_cache_quant_algo": quantization.kv_cache and quantization.kv_cache.upper(),
             "group_size": quantization.group_size,
         }
-        if needs_calibration(quantization):
+        if quantization.calibrates:
             order["calibration"] = _stage_calibration(job)
             if not job.calibration_prompts:
                 del env["HF_HUB_OFFLINE"]
@@ -77,8 +74,11 @@ def _stage_model(source: Path, folder: Path, model: ModelSpec) -> None:
             config = read_json(path)
             config.pop("auto_map", None)
             # The transformers that TensorRT-LLM pins would silently miss these newer spellings.
-            if config.pop("rope_parameters", None):
+            if config.get("rope_parameters") and model.family:
                 config |= {"rope_theta": model.rope_base, "rope_scaling": model.rope_scaling}
+            else:
+                config |= older_rope_keys(Fields(config, f"The model's {path.name}"))
+            config.pop("rope_parameters", None)
             if "dtype" in config:
                 config["torch_dtype"] = config.pop("dtype")
             write_json(folder / path.name, config)
@@ -106,8 +106,10 @@ def _finish_checkpoint(job: ConvertJob, algorithm: str | None) -> None:
     expected: dict[str, tuple[Any, Any]] = {"dtype": (request.dtype, config.get("dtype"))}
     if algorithm:
         expected["quantization"] = (algorithm, config.get("quantization", {}).get("quant_algo"))
-    if model.family:
+    stated = read_json(job.scratch / "model" / "config.json").get("rope_theta")
+    if model.family or (stated and "rotary_base" in config):
         expected["rope_theta"] = (model.rope_base, config.get("rotary_base"))
+    if model.family:
         factors = [
             (s or {}).get("factor") for s in (model.rope_scaling, config.get("rotary_scaling"))
         ]

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
+from enginesmith.errors import InputError
 from enginesmith.files import write_json
 from enginesmith.lora.modules import MODULES, peft_keys
 from enginesmith.toolchains.engine import EngineInfo
@@ -12,7 +13,12 @@ from enginesmith.toolchains.engine import EngineInfo
 
 def write_placeholder(folder: Path, engine: EngineInfo) -> Path:
     assert engine.lora is not None
-    module = next((m for m in MODULES if m.name in engine.lora.modules), MODULES[0])
+    module = next((m for m in MODULES if m.name in engine.lora.modules), None)
+    if module is None:
+        raise InputError(
+            f"The runners load a LoRA engine only with an adapter, and none can be made for "
+            f"{', '.join(engine.lora.modules)}. Validate it with --runtime executor or triton."
+        )
     write_json(
         folder / "adapter_config.json",
         {"peft_type": "LORA", "r": 1, "lora_alpha": 1, "target_modules": [module.peft_name]},

@@ -16,6 +16,7 @@ Flags = dict[str, Any]
 EXTERNAL_DRAFT = "draft_tokens_external"
 SELF_CORRECTING_ATTENTION: Series = (0, 19)
 """From here on, the builder turns off the attention modes that cannot work instead of failing."""
+_GATE_AND_UP = {"mlp_h_to_4h", "mlp_gate"}
 _STATE_SPACE_MODELS = ("MambaForCausalLM", "RecurrentGemmaForCausalLM")
 
 
@@ -56,7 +57,10 @@ def as_builder_input(flags: Mapping[str, Any]) -> Flags:
 def _resolve_lora(flags: Flags, given: Flags, request: EngineRequest) -> None:
     if room := fit_lora(given, request.lora):
         flags["lora_plugin"] = given.get("lora_plugin", "auto")
-        flags["lora_target_modules"] = list(room.modules)
+        # The fused MLP applies neither of these unless both are enabled.
+        pair = _GATE_AND_UP if _GATE_AND_UP.intersection(room.modules) else set()
+        gated = request.model.family is not None or "mlp_gate" in room.modules
+        flags["lora_target_modules"] = sorted({*room.modules, *(pair if gated else ())})
         flags["max_lora_rank"] = room.max_rank
     else:
         flags.update(lora_plugin="disable", lora_target_modules=None, max_lora_rank=None)

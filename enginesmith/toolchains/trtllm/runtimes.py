@@ -1,6 +1,5 @@
 """TensorRT-LLM's runtimes. Each is a subprocess that appends one JSON line for each answer."""
 
-import logging
 from abc import abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,8 +22,6 @@ from enginesmith.toolchains.trtllm.explanations import explain, last_lines
 from enginesmith.toolchains.trtllm.launch import mpi_command
 from enginesmith.toolchains.trtllm.placeholder import write_placeholder
 from enginesmith.toolchains.trtllm.versions import series_of
-
-log = logging.getLogger(__name__)
 
 Rows = list[list[dict[str, Any]]]
 
@@ -132,14 +129,13 @@ class PythonRunner(CppRunner):
 
     name = "python"
 
-    def command(self, bundle: Bundle, rows: Rows, workdir: Path) -> list[str]:
-        if bundle.adapters and bundle.engine.tp_size > 1 and series_of(self.version) >= (1, 1):
-            log.warning(
-                "ModelRunner in TensorRT-LLM %s may not split adapters across ranks. If python "
-                "alone fails, remove it from validate.runtimes and serve with a C++ runtime.",
-                self.version,
-            )
-        return super().command(bundle, rows, workdir)
+    def doubts(self, engine: EngineInfo) -> list[str]:
+        if not (engine.lora and engine.tp_size > 1 and series_of(self.version) >= (1, 1)):
+            return []
+        return [
+            f"ModelRunner in TensorRT-LLM {self.version} may not split an adapter's weights. If "
+            "python alone fails, remove it from validate.runtimes and serve with a C++ runtime."
+        ]
 
     def limits(self, engine: EngineInfo) -> Limits:
         limits = super().limits(engine)

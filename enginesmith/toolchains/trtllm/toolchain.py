@@ -57,7 +57,7 @@ class TrtllmToolchain(Toolchain):
             warnings=tuple(warnings),
         )
 
-    def measure(self, gpus_needed: int = 1) -> dict[str, Any]:
+    def measure(self, gpus_needed: int = 1, *, to_build: bool = True) -> dict[str, Any]:
         installed = self._installation(gpus_needed)
         if gpus_needed > 1:
             mpi_prefix()
