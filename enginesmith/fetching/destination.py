@@ -93,7 +93,7 @@ class Destination:
             try:
                 yield
             except BaseException as error:
-                self._tidy(keep_downloads=not isinstance(error, InputError | IntegrityError))
+                self._tidy(keep_downloads=not isinstance(error, IntegrityError))
                 raise
             self._tidy(keep_downloads=True)
 

@@ -147,16 +147,22 @@ class Catalog(Document):
         if pointer and move in pointer.history:
             return "moved"  # this very write landed, though its answer was lost
         self.check_not_revoked(release)
+        same = pointer is not None and pointer.release == release.id
+        if move.action == "scheduled" and (self._is_held(channel) or (pointer and pointer.held)):
+            return "unchanged" if same else "held"
         if pointer is None:
             pointer = Pointer(target=release.target, history=[move], as_of=as_of)
             self.channels.setdefault(channel, []).append(pointer)
             return "moved"
-        same = pointer.release == release.id
-        if move.action == "scheduled" and pointer.held:
-            return "unchanged" if same else "held"
         if move.action in ("build", "scheduled") and as_of < pointer.as_of:
             return "unchanged" if same else "superseded"
         pointer.as_of = max(as_of, pointer.as_of)
         if not same or pointer.held:
             pointer.history.append(move)
         return "unchanged" if same else "moved"
+
+    def _is_held(self, channel: str) -> bool:
+        """For every target, or an upgrade would bring back what was rolled back."""
+        moves = [move for pointer in self.channels.get(channel, []) for move in pointer.history]
+        by_people = sorted((m for m in moves if m.action != "scheduled"), key=lambda m: m.at)
+        return bool(by_people) and by_people[-1].action == "rollback"

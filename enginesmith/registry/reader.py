@@ -1,6 +1,7 @@
 """Reading the registry, which takes no more than a reader's credentials."""
 
 import hashlib
+from collections.abc import Mapping
 from contextlib import suppress
 
 from enginesmith.errors import InputError, IntegrityError, did_you_mean
@@ -9,6 +10,7 @@ from enginesmith.registry.catalog import Catalog, Release, Revocation
 from enginesmith.registry.manifest import Manifest
 from enginesmith.store import layout
 from enginesmith.store.backend import AccessError, Backend, Blob
+from enginesmith.store.records import Files
 from enginesmith.store.threads import in_parallel
 from enginesmith.values import check_name
 
@@ -60,6 +62,30 @@ class Reader:
         catalog = self.catalog(name)
         pointer = catalog.pointer(channel, target)
         return self._readable(name, catalog.release(pointer.release) if pointer else None)
+
+    def current_on_gpu(self, name: str, channel: str, target: Target) -> Manifest | None:
+        """For this target, or else the channel's newest for its GPU, as before an upgrade."""
+        pointers = self.catalog(name).channels.get(channel, [])
+        nearest = max(
+            (pointer for pointer in pointers if pointer.target.gpu == target.gpu),
+            key=lambda pointer: (pointer.target == target, pointer.history[-1].at),
+            default=None,
+        )
+        return self.current(name, channel, nearest.target) if nearest else None
+
+    def revoked_twin(self, name: str, parts: Mapping[str, Files]) -> Release | None:
+        """The newest release that holds these very folders, if it is revoked."""
+        releases = self.catalog(name).releases
+        if not any(release.revoked for release in releases):
+            return None
+        for release in reversed(releases):
+            manifest = self._readable(name, release)
+            held = (
+                {folder: part.files for folder, part in manifest.parts.items()} if manifest else {}
+            )
+            if all(held.get(folder) == files for folder, files in parts.items()):
+                return release if release.revoked else None
+        return None
 
     def revocation(self, name: str, release_id: str) -> Revocation | None:
         return self.catalog(name).release(release_id).revoked

@@ -185,3 +185,20 @@ def test_differences_name_what_changed():
         "max_batch_size 8 -> 16",
         "toolchain.version 1.2.0 -> none",
     ]
+
+
+def test_a_rollback_holds_other_targets_until_a_person_moves_the_channel(local):
+    publish(local.store, "first")
+    local.rollback("llama", "latest", publish(local.store, "second").id)
+    upgraded = publish(local.store, "third", target=H100, channel=None)
+    assert advance(local, upgraded, scheduled=True) == "held"
+    assert advance(local, upgraded) == "moved"
+    later = publish(local.store, "fourth", target=H100, channel=None)
+    assert advance(local, later, scheduled=True) == "moved"
+
+
+def test_an_upgrade_is_compared_with_the_release_on_the_same_gpu(local):
+    old = publish(local.store, "old")
+    upgraded = A100.model_copy(update={"version": "9.9"})
+    assert local.current_on_gpu("llama", "latest", upgraded).id == old.id
+    assert local.current_on_gpu("llama", "latest", H100) is None
