@@ -47,7 +47,10 @@ class BenchResult(Value):
 def check_speed(result: BenchResult, baseline: BenchResult | None, settings: BenchSettings) -> None:
     """Raise GateError if `result` is too far below a baseline that was measured the same way."""
     limit = settings.max_slowdown_percent
-    if limit is None or baseline is None:
+    if limit is None:
+        return
+    if baseline is None:
+        log.warning("Speed was not compared: the channel has no release measured on this GPU.")
         return
     for field in ("gpu", "tool", "dataset"):
         if getattr(result, field) != getattr(baseline, field):

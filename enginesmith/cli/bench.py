@@ -68,7 +68,7 @@ def bench(
     toolchain = load_toolchain(
         ToolchainSettings(name=target.toolchain, version=target.version, gpu=target.gpu)
     )
-    toolchain.measure(bundle.engine.world_size)
+    toolchain.measure(bundle.engine.world_size, to_build=False)
     with contextlib.ExitStack() as stack:
         folder = workdir or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         result = run_benchmark(bundle, toolchain, settings, folder)

@@ -36,7 +36,7 @@ def init(
     from enginesmith.sources.locations import Reference
     from enginesmith.values import check_name
 
-    if output.exists() and output.stat().st_size:
+    if output.exists() and (output.stat().st_size or not output.is_file()):
         raise InputError(f"{output} already exists. Name a new file with --output.")
     reference = Reference("model", model).located(Path.cwd())
     name = check_name(name or name_for(reference.location), "--name")

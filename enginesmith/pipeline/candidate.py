@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from enginesmith.hashing import key_of
 from enginesmith.pipeline.bundle import assemble_bundle
 from enginesmith.pipeline.job import Job
 from enginesmith.pipeline.plan import Plan, stage_key
@@ -34,7 +35,10 @@ class Candidate:
     @property
     def digests(self) -> dict[str, str]:
         digests = {folder: record.content for folder, record in self.parts.items()}
-        # The reference is part of a verdict too, and equal engines can come from unequal sources.
+        # The reference is part of a verdict too, and equal files can come from unequal sources.
+        for name in self.plan.adapters:
+            folder = f"adapters/{name}"
+            digests[folder] = key_of([digests[folder], self.plan.adapter_key(name)])
         return digests | {"model": self.plan.model.checkpoint_key}
 
     @property

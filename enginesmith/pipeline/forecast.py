@@ -5,6 +5,7 @@ from typing import Any
 from enginesmith.errors import GateError
 from enginesmith.pipeline.candidate import Candidate
 from enginesmith.pipeline.job import Job
+from enginesmith.pipeline.preflight import check_tokenizer
 from enginesmith.pipeline.progress import pending_stages, standing_release
 from enginesmith.pipeline.stages.validate import require_pass
 from enginesmith.registry import differences
@@ -22,6 +23,8 @@ def forecast(job: Job) -> dict[str, Any]:
     except GateError as error:
         obstacles = [f"A build would fail. {error}"]
         job.note("publish", "skipped")
+    if "validate" in pending:
+        check_tokenizer(job)
     job.note_cached(set(job.stages) - pending - set(job.states))
     stages = {stage: "run" if stage in pending else state for stage, state in job.summary.items()}
     estimates = estimate(plan.model.request, plan.model.engine)

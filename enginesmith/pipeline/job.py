@@ -16,6 +16,7 @@ from enginesmith.registry import Manifest, Outcome, Registry
 from enginesmith.store import Made, Record, Store
 from enginesmith.toolchains import load_toolchain
 from enginesmith.toolchains.interface import Toolchain
+from enginesmith.toolchains.runtime import Runtime
 from enginesmith.values import Value
 
 log = logging.getLogger(__name__)
@@ -26,8 +27,8 @@ _PUBLISHED_KINDS = ("engine", "adapter", "tokenizer")
 
 
 class Options(Value):
-    recipe: str = "RECIPE"
-    """What to call it in a command that reproduces a failure."""
+    reproduce: str = "enginesmith build RECIPE --revalidate"
+    """The command that repeats this run's validation."""
     channel: str = "latest"
     rebuild: bool = False
     revalidate: bool = False
@@ -65,6 +66,13 @@ class Job:
     @cached_property
     def toolchain(self) -> Toolchain:
         return load_toolchain(self.plan.toolchain)
+
+    @property
+    def runtimes(self) -> list[Runtime]:
+        chunked = self.plan.recipe.serving.chunked_context
+        return [
+            self.toolchain.runtime(name, chunked_context=chunked) for name in self.plan.runtimes
+        ]
 
     @property
     def stages(self) -> list[str]:

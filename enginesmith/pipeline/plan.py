@@ -12,6 +12,7 @@ from enginesmith.lora import LORA_VERSION
 from enginesmith.machine import Target
 from enginesmith.recipe import Recipe
 from enginesmith.sources.source import Source
+from enginesmith.toolchains.engine import EngineInfo
 from enginesmith.toolchains.interface import EnginePlan, EngineRequest
 from enginesmith.toolchains.settings import ToolchainSettings
 from enginesmith.values import Value
@@ -50,8 +51,26 @@ class Part(Value):
 
     @property
     def calibration(self) -> tuple[str, ...]:
-        prompts = self.request.quantization and self.request.quantization.calibration
+        quantization = self.request.quantization
+        prompts = quantization and quantization.calibrates and quantization.calibration
         return prompts if isinstance(prompts, tuple) else ()
+
+    @property
+    def expected_engine(self) -> EngineInfo:
+        """Enough of what the builder will report to ask a runtime about it."""
+        request, flags = self.request, self.engine.flags
+        plugins = {"context_fmha": flags.get("context_fmha") != "disable"}
+        return EngineInfo(
+            toolchain=self.target.toolchain,
+            version=self.target.version,
+            **request.model_dump(include={"dtype", "tp_size", "pp_size", "lora"}),
+            vocab_size=request.model.vocab_size,
+            limits=self.engine.limits,
+            quantization=request.quantization and request.quantization.method,
+            max_draft_len=flags.get("max_draft_len") or 0,
+            attention_window=request.model.sliding_window,
+            config={"build_config": {"plugin_config": plugins}},
+        )
 
     @property
     def download_inputs(self) -> Inputs:
@@ -65,7 +84,7 @@ class Part(Value):
             "tp_size": request.tp_size,
             "pp_size": request.pp_size,
             "merged_adapters": [source.key for source in self.merged],
-            "quantization": quantization and quantization.model_dump(exclude={"calibration"}),
+            "quantization": quantization and quantization.identity(),
             "calibration": key_of([self.calibration, self.tokenizer]) if self.calibration else None,
             "converter": str(self.target) if self.converted_by_toolchain else CONVERTER_VERSION,
         }

@@ -28,6 +28,7 @@ from enginesmith.toolchains import load_toolchain
 from enginesmith.toolchains.engine import Limits, LoraCapacity
 from enginesmith.toolchains.flags import read_flags
 from enginesmith.toolchains.interface import EngineRequest
+from enginesmith.toolchains.runtime import Runtime
 
 _LENGTH_FLAGS = {"max_seq_len", "max_input_len", "max_output_len", "max_num_tokens"}
 
@@ -59,7 +60,7 @@ class _Planner:
             recipe.draft.reference, lambda spec: self._draft_request(spec, model.engine.limits)
         )
         has_tokenizer = any(name in model.tokenizer for name in VOCABULARY_FILES)
-        gate.check_settings(recipe.gate, model.request.model, model.engine.limits, has_tokenizer)
+        self._check_gate(model, [*runtimes.values()], has_tokenizer)
         if recipe.benchmark:
             from enginesmith.bench import check_benchmark
 
@@ -78,7 +79,7 @@ class _Planner:
             draft=draft,
             adapters=adapters,
             licenses=self._licenses(sources),
-            runtimes=runtimes,
+            runtimes=tuple(runtimes),
             suite=gate.identity(recipe.gate),
             serving=serving,
             warnings=tuple(dict.fromkeys(self.warnings)),
@@ -90,16 +91,28 @@ class _Planner:
             self.opened[reference].identify(read=False)
         return self.opened[reference]
 
-    def _runtimes(self) -> tuple[str, ...]:
+    def _runtimes(self) -> dict[str, Runtime]:
         # Only Triton speculates, so only it can show that a draft does no harm.
         names = (*self.recipe.gate.runtimes, *(["triton"] if self.recipe.draft else []))
-        runtimes = [self.toolchain.runtime(name) for name in names]
-        if not any(runtime.executes_engine and not runtime.advisory for runtime in runtimes):
+        chunked = self.recipe.serving.chunked_context
+        runtimes = {name: self.toolchain.runtime(name, chunked_context=chunked) for name in names}
+        if not any(each.executes_engine and not each.advisory for each in runtimes.values()):
             raise InputError(
                 f"validate.runtimes: none of {', '.join(names)} executes the built engine, so it "
                 "could not be published. Add cpp."
             )
-        return tuple(dict.fromkeys(names))
+        if "pytorch" in runtimes and any(each.merge for each in self.recipe.adapters.values()):
+            raise InputError(
+                "validate.runtimes: pytorch runs the original weights, which lack the merged "
+                "adapters. Remove pytorch, or `merge`."
+            )
+        return runtimes
+
+    def _check_gate(self, model: Part, runtimes: list[Runtime], has_tokenizer: bool) -> None:
+        engine = model.expected_engine
+        limits = gate.tightest_limits(runtimes, engine)
+        gate.check_prompts(self.recipe.gate, engine.vocab_size, limits, has_tokenizer)
+        self.warnings += [doubt for runtime in runtimes for doubt in runtime.doubts(engine)]
 
     def _adapters(self, *, merged: bool) -> dict[str, Source]:
         adapters = sorted(self.recipe.adapters.items())

@@ -9,17 +9,18 @@ from enginesmith.store import Record
 
 def standing_release(job: Job) -> Manifest | None:
     """The release already made from these inputs, unless it has since been revoked or failed."""
-    name = job.plan.name
-    manifest = job.registry.find(name, job.plan.keys["release"])
-    if manifest is None:
-        return None
-    if revocation := job.registry.revocation(name, manifest.id):
+    name, key = job.plan.name, job.plan.keys["release"]
+    release = job.registry.catalog(name).with_key(key)
+    if release and release.revoked:
         if job.options.rebuild:
             return None
         raise GateError(
-            f"{name}@{manifest.id[:12]} was built from these same inputs and then revoked: "
-            f"{revocation.reason}. Change the recipe, or build it anew with --rebuild."
+            f"{name}@{release.id[:12]} was built from these same inputs and then revoked: "
+            f"{release.revoked.reason}. Change the recipe, or build it anew with --rebuild."
         )
+    manifest = job.registry.find(name, key) if release else None
+    if manifest is None:
+        return None
     validation = job.store.lookup("validation", manifest.keys["validation"])
     return None if validation and not passed(validation) else manifest
 

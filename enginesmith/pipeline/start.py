@@ -2,6 +2,7 @@
 
 from enginesmith.pipeline.job import Job, Options
 from enginesmith.pipeline.planning import make_plan
+from enginesmith.pipeline.preflight import check_machine, check_tokenizer
 from enginesmith.pipeline.progress import pending_stages
 from enginesmith.recipe import Recipe
 from enginesmith.registry import Registry, check_channel
@@ -16,9 +17,11 @@ def start_job(recipe: Recipe, store: Store, options: Options, *, download: bool 
 
 
 def needs_work(job: Job) -> bool:
-    """Notes what is cached. Where this machine must do the rest, checks first that it can."""
+    """Notes what is cached, and checks that the rest can be done."""
     pending = pending_stages(job)
     job.note_cached(set(job.stages) - pending - {"publish"})
-    if not job.options.use_pools and pending & {"build", "validate", "benchmark"}:
-        job.toolchain.measure(job.plan.ranks)
+    if "validate" in pending:
+        check_tokenizer(job)
+    if not job.options.use_pools:
+        check_machine(job, pending)
     return bool(pending)

@@ -14,11 +14,15 @@ def check_vocabularies(model_dir: Path, draft_dir: Path) -> None:
     size, draft_size = (
         read_json(folder / "config.json").get("vocab_size") for folder in (model_dir, draft_dir)
     )
-    if size != draft_size:
-        raise InputError(
-            f"The draft's vocabulary has {draft_size} tokens and the model's has {size}. {_FIX}"
-        )
     tokens, draft_tokens = _vocabulary(model_dir), _vocabulary(draft_dir)
+    if size != draft_size:
+        padded = (
+            f"Only their padding differs: save the draft after resize_token_embeddings({size})."
+        )
+        raise InputError(
+            f"The draft's vocabulary has {draft_size} tokens and the model's has {size}. "
+            + (padded if tokens and tokens == draft_tokens else _FIX)
+        )
     differing = sorted(i for i in tokens.keys() & draft_tokens if tokens[i] != draft_tokens[i])
     if differing:
         first = differing[0]

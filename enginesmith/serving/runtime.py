@@ -25,8 +25,11 @@ class TritonRuntime(Runtime):
     takes_text = True
     speculates = True
 
+    def __init__(self, chunked_context: bool = False) -> None:
+        self._chunked_context = chunked_context
+
     def limits(self, engine: EngineInfo) -> Limits:
-        return served_limits(engine)
+        return served_limits(engine, self._chunked_context)
 
     def run(
         self, bundle: Bundle, batches: Sequence[Batch], workdir: Path, timeout_seconds: float

@@ -9,6 +9,7 @@ from pydantic import Field
 from enginesmith.errors import InputError
 from enginesmith.machine import Target
 from enginesmith.serving.installation import PINS
+from enginesmith.toolchains.flags import read_flags
 from enginesmith.toolchains.interface import EnginePlan, EngineRequest
 from enginesmith.values import Count, Section
 
@@ -65,6 +66,7 @@ def check_serving(
         warnings.append("serving.cached_adapters has no effect: the engine takes no adapters.")
     if target.toolchain == "tensorrt_llm":
         _check_backend(settings, plan, has_draft)
+        _check_long_prompts(settings, request, plan)
         return warnings
     defaults = ServingSettings()
     unused = [name for name in _BACKEND_ONLY if getattr(settings, name) != getattr(defaults, name)]
@@ -104,6 +106,19 @@ def _check_backend(settings: ServingSettings, plan: EnginePlan, has_draft: bool)
         )
     if (has_draft or plan.flags.get("max_draft_len")) and settings.kv_cache_reuse is False:
         raise InputError("A draft needs the KV cache reused. Remove serving.kv_cache_reuse.")
+
+
+def _check_long_prompts(
+    settings: ServingSettings, request: EngineRequest, plan: EnginePlan
+) -> None:
+    prompt, tokens = plan.limits.max_input_len, plan.limits.max_num_tokens
+    stated = "max_input_len" in read_flags(request.flags)
+    if stated and prompt > tokens and not settings.chunked_context:
+        raise InputError(
+            f"build: max_input_len is {prompt}, but Triton takes no prompt over max_num_tokens, "
+            f"{tokens}, without chunked context. Raise max_num_tokens, or set "
+            "serving.chunked_context."
+        )
 
 
 def code_digest() -> str:

@@ -1,13 +1,14 @@
 """A source's files on this machine."""
 
+import contextvars
 import hashlib
 import shutil
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from multiprocessing.pool import ThreadPool
 from pathlib import Path, PurePosixPath
-from typing import Self
+from typing import Self, TypeVar
 
 from enginesmith.errors import EnginesmithError
 from enginesmith.files import read_json, read_text
@@ -17,6 +18,8 @@ from enginesmith.sources.locations import Reference
 from enginesmith.sources.origin import Entry, Origin
 from enginesmith.sources.source import Source, config_digest
 from enginesmith.store import Store
+
+T = TypeVar("T")
 
 _MAX_SMALL_FILE_BYTES = 256 << 20
 _TEXT_SUFFIXES = (".json", ".jinja")
@@ -67,7 +70,8 @@ class SourceFiles:
         weights, index = selection.weight_files(reference, offered, read)
         wanted = {config, index, *weights}
         wanted.update(selection.TOKENIZER_FILES if reference.kind == "model" else ())
-        paths = {PurePosixPath(p).name: p for p in listing.files if selection.is_license(p)}
+        root_first = sorted(map(PurePosixPath, listing.files), key=lambda path: len(path.parts))
+        paths = {path.name: str(path) for path in root_first if selection.is_license(path.name)}
         paths |= {name: path for name, path in offered.items() if name in wanted}
         source = Source(
             reference=reference,
@@ -87,8 +91,7 @@ class SourceFiles:
             sha256 = self.origin.sha256(path, entry, read=read)
             return path, entry.model_copy(update={"sha256": sha256})
 
-        with ThreadPoolExecutor(_PARALLEL_FILES) as pool:
-            files = self.source.files | dict(pool.map(hashed, self.source.weights))
+        files = self.source.files | dict(_side_by_side(hashed, self.source.weights))
         self.source = self.source.model_copy(update={"files": files})
         return self.source
 
@@ -112,8 +115,7 @@ class SourceFiles:
 
     def weight_files(self) -> dict[str, Path]:
         names = self.source.weights
-        with ThreadPoolExecutor(_PARALLEL_FILES) as pool:
-            return dict(zip(names, pool.map(self._file, names), strict=True))
+        return dict(zip(names, _side_by_side(self._file, names), strict=True))
 
     def link_into(self, folder: Path, *, weights: bool = True) -> None:
         """Fill `folder` with links to the files needed, and to nothing else."""
@@ -131,6 +133,15 @@ class SourceFiles:
 
     def _file(self, name: str) -> Path:
         return self.origin.file(self.source.paths[name], self.source.entry(name))
+
+
+def _side_by_side(work: Callable[[str], T], names: Sequence[str]) -> list[T]:
+    """In daemon threads, so that an interrupt does not wait for whole shards."""
+    if len(names) == 1:
+        return [work(names[0])]
+    calls = [(contextvars.copy_context(), name) for name in names]  # for the run's log
+    with ThreadPool(_PARALLEL_FILES) as pool:
+        return pool.starmap(lambda context, name: context.run(work, name), calls, chunksize=1)
 
 
 @contextmanager

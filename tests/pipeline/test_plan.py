@@ -1,11 +1,14 @@
 import json
+import os
 import shutil
 
 import pytest
 
+from enginesmith.errors import InputError
+from enginesmith.pipeline.start import needs_work
 from tests.support.cli import enginesmith, enginesmith_json
 from tests.support.models import FIXTURES
-from tests.support.pipeline import write_recipe
+from tests.support.pipeline import planned, write_recipe
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
 
@@ -28,6 +31,8 @@ def test_a_first_plan_runs_everything_and_stores_nothing(tiny_model, tmp_path, h
         ({"build": {"max_batchsize": 4}}, "max_batch_size"),
         ({"validate": {"runtimes": ["python"]}}, "executes the built engine"),
         ({"validate": {"runtimes": ["ccp"]}}, "Did you mean 'cpp'"),
+        ({"validate": {"prompts": ["word " * 600]}}, "prompt 1 has"),
+        ({"validate": {"timeout_seconds": 10**7}}, "timeout_seconds"),
         ({"adapters": {"a": str(FIXTURES / "adapters" / "qv-only")}}, "qv-only"),
     ],
 )
@@ -68,3 +73,22 @@ def test_light_commands_import_neither_torch_nor_prefect(tiny_model, tiny_adapte
         imported = {line.rpartition("|")[2].strip() for line in trace.splitlines()}
         assert "typer" in imported
         assert not imported & {"torch", "prefect", "transformers"}, arguments
+
+
+def test_a_tokenizer_that_does_not_load_is_refused_by_plan(tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    (model / "tokenizer.json").write_text("{}")
+    assert "does not load" in enginesmith("plan", write_recipe(tmp_path, model), expect=2).stderr
+
+
+def test_a_machine_without_triton_refuses_before_building(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("enginesmith.serving.installation._PYTHON", "3.99")
+    recipe = write_recipe(tmp_path, tiny_model, validate={"runtimes": ["triton"]})
+    with planned(recipe) as job, pytest.raises(InputError, match="triton runtime cannot run"):
+        needs_work(job)
+
+
+def test_init_replaces_nothing(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    enginesmith("init", "org/model", "-o", tmp_path / "pipe", expect=2)
+    assert (tmp_path / "pipe").is_fifo()

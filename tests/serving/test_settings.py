@@ -74,5 +74,8 @@ def test_a_draft_must_share_the_vocabulary(tiny_model, tmp_path):
         check_vocabularies(tiny_model, draft)
 
     (draft / "config.json").write_text('{"vocab_size": 300}')
-    with pytest.raises(InputError, match="300 tokens and the model's has 260"):
+    shutil.copy(tiny_model / "tokenizer.json", draft)
+    with pytest.raises(
+        InputError, match=r"300 tokens and the model's has 260\. Only their padding"
+    ):
         check_vocabularies(tiny_model, draft)

@@ -115,3 +115,11 @@ def test_an_upload_outlives_its_folder_with_the_same_key(model):
     assert source.key == original.key
     with source_folder(source, open_store()) as folder:
         assert {name: (folder / name).read_bytes() for name in files} == files
+
+
+def test_a_subfolders_own_licence_is_taken(model):
+    (model / "LICENSE").write_text("Its own")
+    for name in ("LICENSE", "NOTICE"):
+        (model.parent / name).write_text("The repository's")
+    paths = identify(model.parent, subfolder=model.name).paths
+    assert (paths["LICENSE"], paths["NOTICE"]) == (f"{model.name}/LICENSE", "NOTICE")

@@ -15,7 +15,7 @@ def benchmark(job: Job) -> None:
     candidate = Candidate.of(job)
 
     def measure(_: Path) -> Made:
-        job.toolchain.measure(ranks)
+        job.toolchain.measure(ranks, to_build=False)
         with candidate.bundle() as bundle, job.store.scratch() as workdir:
             result = run_benchmark(bundle, job.toolchain, settings, workdir)
         return Made(meta={"result": result.model_dump(mode="json")})

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from enginesmith.errors import GateError
 from enginesmith.pipeline.candidate import Candidate
 from enginesmith.pipeline.job import Job
 from enginesmith.pipeline.plan import stage_key
@@ -17,7 +18,9 @@ def publish(job: Job) -> None:
     plan = job.plan
     if manifest := _reusable_release(job):
         job.note("publish", "cached")
-        _check_speed(job, manifest.benchmark)
+        forced = job.options.forced_stages and plan.recipe.benchmark
+        again = job.record("benchmark", Candidate.of(job).benchmark_key) if forced else None
+        _check_speed(job, again.meta["result"] if again else manifest.benchmark)
     else:
         candidate = Candidate.of(job)
         validation = require_pass(job, candidate)
@@ -46,6 +49,8 @@ def _reusable_release(job: Job) -> Manifest | None:
 
 def _new_release(job: Job, candidate: Candidate, validation: Record) -> Manifest:
     plan = job.plan
+    if job.options.scheduled:
+        _refuse_revoked_files(job, candidate)
     measured = job.record("benchmark", candidate.benchmark_key) if plan.recipe.benchmark else None
     benchmark = measured.meta["result"] if measured else None
     _check_speed(job, benchmark)
@@ -87,6 +92,17 @@ def _new_release(job: Job, candidate: Candidate, validation: Record) -> Manifest
     return job.registry.publish(plan.name, plan.keys["release"], parts, details, replace=True)
 
 
+def _refuse_revoked_files(job: Job, candidate: Candidate) -> None:
+    """A new licence file, prompt or judge makes a new release key, but not a better engine."""
+    files = {folder: record.files for folder, record in candidate.parts.items()}
+    twin = job.registry.revoked_twin(job.plan.name, files)
+    if twin and twin.revoked:
+        raise GateError(
+            f"The engine and adapters are those of {job.plan.name}@{twin.id[:12]}, which was "
+            f"revoked: {twin.revoked.reason}. If they were not the reason, build it by hand once."
+        )
+
+
 def _records(job: Job, candidate: Candidate) -> dict[str, list[str]]:
     """What `gc` should keep, so that a small change to this recipe redoes little."""
     plan = job.plan
@@ -106,7 +122,7 @@ def _check_speed(job: Job, measured: dict[str, Any] | None) -> None:
         return
     from enginesmith.bench import BenchResult, check_speed
 
-    current = job.registry.current(plan.name, job.options.channel, plan.target)
+    current = job.registry.current_on_gpu(plan.name, job.options.channel, plan.target)
     baseline = current and current.benchmark
     with job.stage("benchmark"):
         check_speed(

@@ -1,6 +1,5 @@
 """The gate, run on exactly the files that would be published."""
 
-import shlex
 import shutil
 from contextlib import ExitStack
 from pathlib import Path
@@ -26,7 +25,7 @@ def validate(job: Job) -> None:
         serving = _serving_template(job, candidate) if job.plan.serving else None
 
     def judge(out: Path) -> Made:
-        environment = job.toolchain.measure(job.plan.ranks)
+        environment = job.toolchain.measure(job.plan.ranks, to_build=False)
         with candidate.bundle() as bundle, job.store.scratch() as workdir:
             if serving:
                 bundle.triton_template_dir.symlink_to(job.store.materialize(serving))
@@ -92,7 +91,7 @@ def _run_gate(job: Job, candidate: Candidate, bundle: Bundle, workdir: Path) -> 
         has_checkpoint = job.store.lookup("checkpoint", plan.model.checkpoint_key)
         gate_job = GateJob(
             bundle=bundle,
-            runtimes=[job.toolchain.runtime(name) for name in plan.runtimes],
+            runtimes=job.runtimes,
             settings=plan.recipe.gate,
             model_dir=original(plan.model.source),
             adapters={name: original(source) for name, source in plan.adapters.items()},
@@ -103,7 +102,7 @@ def _run_gate(job: Job, candidate: Candidate, bundle: Bundle, workdir: Path) -> 
             draft_tokenizer=job.folder("tokenizer", plan.draft.tokenizer_key)
             if plan.draft
             else None,
-            reproduce=shlex.join(["enginesmith", "build", job.options.recipe, "--revalidate"]),
+            reproduce=job.options.reproduce,
             title=plan.name,
         )
         return run_gate(gate_job, _StoredVerdicts(job))

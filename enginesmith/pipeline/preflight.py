@@ -1,0 +1,52 @@
+"""Checks that are only worth their time when there is work to do, made before any of it."""
+
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from enginesmith import serving
+from enginesmith.errors import InputError
+from enginesmith.files import LFS_POINTER
+from enginesmith.gate.settings import check_prompt_ids, longest_prompt, tightest_limits
+from enginesmith.pipeline.job import Job
+from enginesmith.sources.files import SourceFiles
+
+
+def check_machine(job: Job, pending: Collection[str]) -> None:
+    """For a run that does every step here."""
+    if {"build", "validate", "benchmark"}.intersection(pending):
+        job.toolchain.measure(job.plan.ranks, to_build="build" in pending)
+    serves = "validate" in pending and job.plan.serving
+    if serves and (obstacle := serving.available(job.plan.target.toolchain)):
+        raise InputError(f"The triton runtime cannot run here. {obstacle}")
+
+
+def check_tokenizer(job: Job) -> None:
+    """That it loads, and that the user's text prompts fit."""
+    source, engine = job.plan.model.source, job.plan.model.expected_engine
+    folder = SourceFiles(source, job.store).small_files()
+    try:
+        encode = _encoder(folder)
+    except Exception as error:  # the tokenizers library raises plain Exception
+        raise InputError(
+            f"The tokenizer of {source.reference} does not load: {error}. Download it again; in "
+            "a git clone, run `git lfs pull`."
+        ) from None
+    longest = longest_prompt(tightest_limits(job.runtimes, engine))
+    for number, prompt in enumerate(job.plan.recipe.gate.prompts, start=1):
+        if encode and isinstance(prompt, str) and (ids := tuple(encode(prompt))):
+            check_prompt_ids(number, ids, engine.vocab_size, longest, "the engine")
+
+
+def _encoder(folder: Path) -> Callable[[str], list[int]] | None:
+    """Without transformers, which imports torch. It leaves out BOS, so it never counts too many."""
+    if (path := folder / "tokenizer.json").exists():
+        from tokenizers import Tokenizer
+
+        tokenizer = Tokenizer.from_file(str(path))
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        return lambda text: tokenizer.encode(text, add_special_tokens=False).ids
+    path = folder / "tokenizer.model"
+    if path.exists() and path.read_bytes().startswith(LFS_POINTER):
+        raise ValueError("tokenizer.model is a git-lfs pointer")
+    return None
