@@ -8,7 +8,7 @@ from prefect.runtime import flow_run
 
 from enginesmith.errors import IntegrityError
 from enginesmith.fleet.placement import STEP_STAGES, has_work
-from enginesmith.fleet.recipes import find_recipe
+from enginesmith.fleet.recipes import find_recipe, revalidation_command
 from enginesmith.fleet.submit import answering_submitter
 from enginesmith.fleet.token import load_hub_token
 from enginesmith.flows.steps import STEPS
@@ -17,6 +17,7 @@ from enginesmith.pipeline.start import needs_work
 from enginesmith.store import open_store
 from enginesmith.tasks import stages
 from enginesmith.tasks.dispatch import dispatch, runs_elsewhere
+from enginesmith.tasks.policy import patiently
 from enginesmith.tasks.reporting import forward_logs, post_artifacts
 
 log = logging.getLogger(__name__)
@@ -54,7 +55,14 @@ def build_engine(
     load_hub_token()
     opened = open_store(store)
     options = Options(
-        recipe=recipe if isinstance(recipe, str) and "\n" not in recipe else "RECIPE",
+        reproduce=revalidation_command(
+            recipe,
+            adapters=adapters,
+            toolchain_version=toolchain_version,
+            channel=channel if channel != "latest" else None,
+            store=store,
+            recipes=recipes,
+        ),
         channel=channel,
         rebuild=rebuild,
         revalidate=revalidate,
@@ -97,9 +105,9 @@ def run_stages(job: Job) -> dict[str, Any]:
 
 
 def _one_pass(job: Job) -> None:
-    if needs_work(job):
+    if patiently(needs_work, job):
         for step, run_here in STEPS.items():
-            if has_work(job, step):
+            if patiently(has_work, job, step):
                 if runs_elsewhere(job, step):
                     dispatch(job, step)
                 else:

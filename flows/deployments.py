@@ -1,6 +1,7 @@
 """Registers the flows with a Prefect server. prefect.yaml describes the same by hand."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib import resources
 from typing import Any
@@ -60,11 +61,12 @@ def deployments(
     ]
 
 
-def register(wanted: Sequence[Deployment]) -> None:
+def register(wanted: Sequence[Deployment], *, reschedule: bool) -> None:
+    """A deployment that exists keeps the parameters, and the schedule, that are not given anew."""
     with get_client(sync_client=True) as client:
         for deployment in wanted:
             _ensure_pool(client, deployment.pool)
-            _create(client, deployment)
+            _create(client, deployment, reschedule)
         _ensure_automation(client)
 
 
@@ -78,8 +80,18 @@ def _ensure_pool(client: SyncPrefectClient, name: str) -> None:
         )
 
 
-def _create(client: SyncPrefectClient, deployment: Deployment) -> None:
-    flow, schedule = deployment.flow, deployment.schedule
+def _create(client: SyncPrefectClient, deployment: Deployment, reschedule: bool) -> None:
+    flow, schedule, parameters = deployment.flow, deployment.schedule, deployment.parameters
+    schedules = [DeploymentScheduleCreate(schedule=schedule)] if schedule else []
+    with suppress(ObjectNotFound):
+        existing = client.read_deployment_by_name(str(deployment))
+        parameters = existing.parameters | parameters
+        if not (schedule and reschedule):
+            kept = {"schedule", "active", "parameters", "slug"}
+            schedules = [
+                DeploymentScheduleCreate(**{name: getattr(each, name) for name in kept})
+                for each in existing.schedules
+            ]
     client.create_deployment(
         flow_id=client.create_flow(flow),
         name=deployment.name,
@@ -88,10 +100,10 @@ def _create(client: SyncPrefectClient, deployment: Deployment) -> None:
         pull_steps=[],
         work_pool_name=deployment.pool,
         job_variables={"env": HEARTBEAT},
-        parameters=deployment.parameters,
+        parameters={name: value for name, value in parameters.items() if value != ""},
         parameter_openapi_schema=flow.parameters.model_dump_for_openapi(),
         enforce_parameter_schema=True,
-        schedules=[DeploymentScheduleCreate(schedule=schedule)] if schedule else [],
+        schedules=schedules,
     )
 
 

@@ -12,7 +12,7 @@ from prefect.blocks.core import Block
 from pydantic import Field
 
 from enginesmith.errors import EnginesmithError, StageError
-from enginesmith.fleet.recipes import recipe_files
+from enginesmith.fleet.recipes import recipe_files, revalidation_command
 from enginesmith.fleet.summary import Row, describe, digest
 from enginesmith.fleet.token import load_hub_token
 from enginesmith.flows.build import build_planned
@@ -21,6 +21,7 @@ from enginesmith.pipeline.stages.publish import publish
 from enginesmith.pipeline.start import needs_work, start_job
 from enginesmith.recipe import load_recipe
 from enginesmith.store import open_store
+from enginesmith.tasks.policy import patiently
 from enginesmith.tasks.reporting import forward_logs
 
 log = logging.getLogger(__name__)
@@ -66,15 +67,16 @@ def rebuild_all(
 
 def _refresh(path: Path, location: str | None, use_pools: bool) -> Row:
     """An unchanged recipe costs a few reads of the store, and no Prefect run."""
-    options = Options(recipe=str(path), scheduled=True, use_pools=use_pools)
+    again = revalidation_command(str(path), store=location)
+    options = Options(reproduce=again, scheduled=True, use_pools=use_pools)
     try:
         store = open_store(location)
         with store.pins():
-            job = start_job(load_recipe(path), store, options)
-            if needs_work(job):
+            job = patiently(start_job, load_recipe(path), store, options)
+            if patiently(needs_work, job):
                 build_planned(job)
             else:
-                publish(job)
+                patiently(publish, job)
         return describe(path, job)
     except Exception as error:  # one recipe's failure must not stop the others
         log.error("%s: %s", path, error, exc_info=not isinstance(error, EnginesmithError))

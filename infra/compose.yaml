@@ -8,7 +8,7 @@ x-worker-environment: &worker-environment
   PREFECT_API_AUTH_STRING: admin:${PREFECT_PASSWORD:?}
   ENGINESMITH_STORE: s3://engines/store
   AWS_ENDPOINT_URL: http://s3:9000
-  AWS_ACCESS_KEY_ID: enginesmith
+  AWS_ACCESS_KEY_ID: fleet-s3-admin  # logs hide this text wherever it appears
   AWS_SECRET_ACCESS_KEY: ${S3_PASSWORD:?}
   AWS_DEFAULT_REGION: us-east-1
   AWS_EC2_METADATA_DISABLED: "true"
@@ -65,7 +65,7 @@ services:
     # A folder in its data folder is a bucket.
     entrypoint: [sh, -c, mkdir -p /data/engines && exec minio server /data]
     environment:
-      MINIO_ROOT_USER: enginesmith
+      MINIO_ROOT_USER: fleet-s3-admin
       MINIO_ROOT_PASSWORD: ${S3_PASSWORD:?}
       MINIO_UPDATE: "off"
     ports: ["127.0.0.1:9000:9000"]

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shlex
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
@@ -56,7 +57,12 @@ def build(
     from enginesmith.store import open_store
 
     loaded, opened = load_recipe(recipe), open_store(store)
-    options = Options(recipe=str(recipe), channel=channel, rebuild=rebuild, revalidate=revalidate)
+    again = ["enginesmith", "build", str(recipe), "--revalidate"]
+    again += ["--channel", channel] if channel != "latest" else []
+    again += ["--store", opened.location] if store else []
+    options = Options(
+        reproduce=shlex.join(again), channel=channel, rebuild=rebuild, revalidate=revalidate
+    )
     with opened.pins(), redirect_stdout(sys.stderr):  # a library's print must not spoil the JSON
         if remote:
             configure_prefect()

@@ -5,9 +5,12 @@ from typing import Annotated
 import typer
 
 from enginesmith.cli.output import JsonOption, print_json, stdout
+from enginesmith.errors import InputError
 from enginesmith.fleet.connection import check_connection
 
 app = typer.Typer()
+
+_NIGHTLY = "0 2 * * *"
 
 
 @app.command()
@@ -21,8 +24,10 @@ def deploy(
     store: Annotated[
         str | None, typer.Option(help="The store. Default: each CPU worker's ENGINESMITH_STORE.")
     ] = None,
-    cron: Annotated[str, typer.Option(help="When every recipe is checked.")] = "0 2 * * *",
-    timezone: str = "UTC",
+    cron: Annotated[
+        str | None, typer.Option(help=f"When every recipe is checked. At first: {_NIGHTLY}.")
+    ] = None,
+    timezone: Annotated[str | None, typer.Option(help="Of --cron. Default: UTC.")] = None,
     concurrency: Annotated[
         int | None, typer.Option(min=1, help="How many recipes that run works on at once.")
     ] = None,
@@ -31,20 +36,25 @@ def deploy(
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Register the deployments with a Prefect server. Missing pools become process pools."""
+    """Register the deployments with a Prefect server. Missing pools become process pools.
+
+    Run again, it keeps the settings that you leave out. An empty value clears one.
+    """
+    if timezone and not cron:
+        raise InputError("--timezone belongs to a schedule. Give --cron too.")
     check_connection()
     from enginesmith.flows.deployments import deployments, register
 
     wanted = deployments(
         gpu_pool or ["a100"],
-        cron,
-        timezone,
+        cron or _NIGHTLY,
+        timezone or "UTC",
         recipes=recipes,
         store=store,
         concurrency=concurrency,
         notify=notify,
     )
-    register(wanted)
+    register(wanted, reschedule=bool(cron))
     if as_json:
         print_json({"deployments": {str(deployment): deployment.pool for deployment in wanted}})
     else:

@@ -30,6 +30,8 @@ _VENDOR_WORK = _WORK | {
 }
 _DISK_MARGIN = 1.2
 _RUN_MEMORY_BYTES = 1 << 30
+# A pod's deadline counts its image pull too. Were it to come first, the step would be run again.
+_START_UP_SECONDS = 1800
 
 
 def has_work(job: Job, step: Step) -> bool:
@@ -81,5 +83,5 @@ def job_variables(plan: Plan, step: Step) -> dict[str, Any]:
         "gpus": needs.gpus,
         "memory_gib": math.ceil(needs.memory_bytes / 2**30),
         "disk_gib": math.ceil(needs.disk_bytes / 2**30),
-        "timeout_seconds": math.ceil(needs.timeout_seconds),
+        "timeout_seconds": math.ceil(needs.timeout_seconds) + _START_UP_SECONDS,
     }

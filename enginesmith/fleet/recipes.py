@@ -1,7 +1,9 @@
 """The recipes that a deployment can be asked for."""
 
 import contextlib
+import json
 import os
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,7 +20,14 @@ from enginesmith.store import Made, Store
 
 
 def _folder(recipes: str | None) -> Path:
-    return Path(recipes or load_settings().recipes).expanduser().absolute()
+    return _on_worker(Path(recipes or load_settings().recipes).expanduser())
+
+
+def _on_worker(path: Path) -> Path:
+    """A process worker starts each run in a new folder; PWD still says where it was started."""
+    started_in = Path(os.environ.get("PWD", "")) / path
+    exists = os.path.exists  # never raises
+    return (started_in if exists(started_in) and not exists(path) else path).absolute()
 
 
 def recipe_files(recipes: str | None) -> list[Path]:
@@ -61,7 +70,7 @@ def find_recipe(
 def _recipe_path(given: str, recipes: str | None) -> Path:
     folder = _folder(recipes)
     for path in (
-        Path(given),
+        _on_worker(Path(given)),
         folder.parent / given,
         *(folder / f"{given}{end}" for end in ("", ".yaml", ".yml")),
     ):
@@ -103,3 +112,12 @@ def _uploaded(name: str, store: Store) -> dict[str, Any]:
         f"This worker does not find the recipe in {store.location}. Submit it again with a "
         "--store that the workers can reach."
     )
+
+
+def revalidation_command(recipe: object, **parameters: object) -> str:
+    """Repeats a run of a deployment. Parameters that are None or empty are left out."""
+    name = recipe if isinstance(recipe, str) and "\n" not in recipe else "RECIPE"
+    words = ["prefect", "deployment", "run", "build-engine/default", "-p", f"recipe={name}"]
+    for key, value in (parameters | {"revalidate": True}).items():
+        words += ["-p", f"{key}={json.dumps(value)}"] if value else []
+    return shlex.join([*words, "--watch"])

@@ -18,6 +18,7 @@ from enginesmith.fleet.failure import Failure
 from enginesmith.fleet.recipes import upload_recipe
 from enginesmith.fleet.runs import unexplained_end, wait_for
 from enginesmith.pipeline.job import Ending, Job, Options
+from enginesmith.pipeline.planning import make_plan
 from enginesmith.recipe import Recipe
 from enginesmith.registry import check_channel
 from enginesmith.sources.locations import STORE_PREFIX
@@ -36,6 +37,7 @@ def submit(recipe: Recipe, store: Store, options: Options) -> Ending:
             client.read_deployment_by_name(_DEPLOYMENT)
     except ObjectNotFound:
         raise InputError(f"The server has no {_DEPLOYMENT}. Run `enginesmith deploy`.") from None
+    _check_before_upload(recipe, store)
     parameters = options.model_dump(include={"channel", "rebuild", "revalidate"})
     parameters |= {"recipe": upload_recipe(recipe, store), "store": store.location}
     run = cast(FlowRun, run_deployment(_DEPLOYMENT, parameters=parameters, timeout=0))
@@ -49,6 +51,13 @@ def submit(recipe: Recipe, store: Store, options: Options) -> Ending:
         raise failure
     report = answer.meta["report"] and Record.model_validate(answer.meta["report"])
     return Ending(answer.meta["result"], report, failure)
+
+
+def _check_before_upload(recipe: Recipe, store: Store) -> None:
+    """Only with every source at hand: the fleet may reach some that this machine cannot."""
+    parts = [recipe, *recipe.adapters.values(), *filter(None, [recipe.draft])]
+    if all(part.reference.scheme == "folder" for part in parts):
+        make_plan(recipe, store)
 
 
 @contextmanager

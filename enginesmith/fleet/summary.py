@@ -17,7 +17,8 @@ def describe(recipe: Path, ending: Job | Exception) -> Row:
     else:
         assert ending.release is not None
         ran = [stage for stage, state in ending.summary.items() if state == "ran"]
-        outcome, release = "rebuilt" if ran else "unchanged", ending.release.id[:12]
+        outcome = "rebuilt" if ran else "moved" if ending.channel == "moved" else "unchanged"
+        release = ending.release.id[:12]
         notes = [f"ran {', '.join(ran)}"] if ran else []
         if ending.channel != "unchanged":
             notes.append(f"{ending.options.channel} {ending.channel}")
@@ -26,8 +27,9 @@ def describe(recipe: Path, ending: Job | Exception) -> Row:
 
 
 def digest(rows: list[Row]) -> tuple[str, str]:
-    """A headline, and a line for each recipe that was rebuilt or failed."""
+    """A headline, and a line for each recipe that was not left unchanged."""
     counts = Counter(row["outcome"] for row in rows)
-    headline = ", ".join(f"{counts[name]} {name}" for name in ("rebuilt", "unchanged", "failed"))
+    names = ("rebuilt", *(["moved"] if counts["moved"] else []), "unchanged", "failed")
+    headline = ", ".join(f"{counts[name]} {name}" for name in names)
     changed = (row for row in rows if row["outcome"] != "unchanged")
     return headline, "\n".join(f"{r['recipe']}: {r['outcome']}: {r['detail']}" for r in changed)

@@ -1,11 +1,14 @@
+import shutil
+
 import pytest
 
-from enginesmith.errors import StageError
+from enginesmith.errors import InputError, StageError, TransientError
 from enginesmith.registry import Registry
 from enginesmith.store import open_store
 from enginesmith.toolchains.embedded import adapters
+from tests.support.cli import enginesmith
 from tests.support.models import write_adapter
-from tests.support.pipeline import write_recipe
+from tests.support.pipeline import run_build, write_recipe
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("prefect_server")]
 
@@ -59,3 +62,46 @@ def test_a_rollback_is_not_undone(tiny_model, recipes, tmp_path):
     registry.rollback("tiny", "latest", second.id)
     assert nightly(recipes)["tiny.yaml"]["detail"] == "latest held"
     assert registry.current("tiny", "latest", second.target).id.startswith(first["release"])
+
+
+def test_revoked_files_come_back_only_by_hand(tiny_model, recipes, tmp_path):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    first = run_build(recipe := write_recipe(recipes, model))
+    first.registry.revoke("tiny", first.release.id, "repeats itself")
+    (model / "LICENSE").write_text("New terms")
+    with pytest.raises(StageError, match="repeats itself"):
+        nightly(recipes)
+
+    run_build(recipe)
+    (model / "LICENSE").write_text("Newer terms")
+    assert nightly(recipes)["tiny.yaml"]["outcome"] == "rebuilt"
+    (model / "LICENSE").write_text("New terms")
+    assert nightly(recipes)["tiny.yaml"]["outcome"] == "moved"
+
+
+def test_a_passing_fault_in_planning_is_retried(tiny_model, recipes, monkeypatch):
+    faults = [InputError("for good"), TransientError("for now")]
+
+    def start_job(*_):
+        raise faults.pop()
+
+    write_recipe(recipes, tiny_model)
+    monkeypatch.setattr("enginesmith.flows.nightly.start_job", start_job)
+    with pytest.raises(StageError, match="for good"):
+        nightly(recipes)
+
+
+def test_deploying_again_keeps_what_is_not_given(prefect_environment):
+    from prefect import get_client
+
+    def deploy(*options):
+        enginesmith("deploy", *options, env=prefect_environment)
+        with get_client(sync_client=True) as client:
+            found = client.read_deployment_by_name("rebuild-all/nightly")
+        return found.parameters, [each.schedule.cron for each in found.schedules]
+
+    deploy("--cron", "0 5 1 1 *", "--notify", "slack-webhook/a", "--concurrency", "4")
+    assert deploy("--gpu-pool", "h100", "--notify", "") == (
+        {"use_pools": True, "concurrency": 4},
+        ["0 5 1 1 *"],
+    )

@@ -1,10 +1,11 @@
 import json
+import shlex
 
 import pytest
 
 from enginesmith.errors import InputError
 from enginesmith.fleet.placement import job_variables, pool_for
-from enginesmith.fleet.recipes import find_recipe
+from enginesmith.fleet.recipes import find_recipe, revalidation_command
 from enginesmith.store import open_store
 from tests.support.pipeline import planned, write_recipe
 
@@ -65,3 +66,23 @@ def test_run_parameters_change_adapters_and_the_version(tiny_model, tmp_path):
         "replaced": ("org/new", None),
         "added": ("org/added", "v2"),
     }
+
+
+def test_relative_paths_start_where_the_worker_did(tiny_model, tmp_path, monkeypatch):
+    for name in ("configs", "run"):
+        (tmp_path / name).mkdir()
+    write_recipe(tmp_path / "configs", tiny_model)
+    monkeypatch.chdir(tmp_path / "run")
+    monkeypatch.setenv("PWD", str(tmp_path))
+    assert find_recipe("tiny", None, open_store(), {}, None).name == "tiny"
+    assert find_recipe("configs/tiny.yaml", "/elsewhere", open_store(), {}, None).name == "tiny"
+
+
+def test_the_reproducing_command_keeps_the_runs_parameters():
+    command = revalidation_command("chat", toolchain_version="1.2", channel="next", store=None)
+    assert shlex.split(command)[5:-1:2] == [
+        "recipe=chat",
+        'toolchain_version="1.2"',
+        'channel="next"',
+        "revalidate=true",
+    ]

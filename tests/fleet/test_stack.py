@@ -182,8 +182,10 @@ def test_a_remote_build_takes_its_folders_along(stack, tiny_model, tmp_path):
     assert result["channel"] == {"name": "staging", "outcome": "moved"}
     assert result["keys"] == enginesmith_json("plan", recipe)["keys"]
 
-    write_recipe(tmp_path, model, name="remote", tp_size=3)
-    assert "1, 2, 4" in enginesmith("build", recipe, "--remote", env=stack.env, expect=2).stderr
+    for source, submitted in ((model, False), (REPO, True)):  # only the fleet reaches REPO
+        write_recipe(tmp_path, source, name="remote", tp_size=3)
+        said = enginesmith("build", recipe, "--remote", env=stack.env, expect=2).stderr
+        assert ("1, 2, 4" in said, "Submitted" in said) == (True, submitted)
 
 
 def test_a_cancelled_run_stops_its_step_and_a_dead_workers_step_is_run_again(
