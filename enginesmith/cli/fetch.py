@@ -1,7 +1,5 @@
 """`enginesmith fetch`."""
 
-import atexit
-import gc
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -36,9 +34,6 @@ def fetch(
     as_json: JsonOption = False,
 ) -> None:
     """Download a release, verify every byte, and swap it into DEST."""
-    # Collecting cycles among imported modules, on the way in and out, is a fifth of the start-up.
-    gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
     from enginesmith.fetching.fetch import fetch as fetch_release
     from enginesmith.registry.references import short
     from enginesmith.store.disk import show_size
