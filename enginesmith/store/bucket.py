@@ -153,7 +153,8 @@ def _blocks(body: Any, length: int) -> Iterator[memoryview]:
     wrapped = getattr(body, "_raw_stream", None)
     response = getattr(wrapped, "_fp", None)
     if wrapped is None or not isinstance(response, HTTPResponse):  # its insides have changed
-        yield from map(memoryview, iter(lambda: body.read(BLOCK_BYTES), b""))
+        while block := body.read(BLOCK_BYTES):
+            yield memoryview(block)
         return
     buffer = memoryview(bytearray(min(length, BLOCK_BYTES)))
     while length:
