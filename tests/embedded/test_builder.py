@@ -75,18 +75,27 @@ def test_a_fresh_build_compiles_again(job):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="levels are named for x86-64 only")
-def test_the_compiler_is_held_to_the_targets_instructions(job, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("level", "vectors"), [("x86-64", set()), ("x86-64-v3", {"-mavx2", "-mfma", "-mf16c"})]
+)
+def test_the_compiler_is_held_to_the_targets_instructions(
+    job, tmp_path, monkeypatch, level, vectors
+):
+    # Only a block's two files count: torch also compiles probes of all that this CPU has.
+    record = f'echo "$*" >> "{tmp_path}/calls"'
     spy = tmp_path / "my g++"
     spy.write_text(
-        f'#!/bin/sh\ncase "$*" in *.cpp*) echo "$*" >> "{tmp_path}/calls"; exit 1;; esac\n'
+        f'#!/bin/sh\ncase "$*" in *.wrapper.cpp*) {record}; exit 0;;\n'
+        f"*.kernel.cpp*) {record}; exit 1;; *.cpp*) exit 1;; esac\n"
         'exec g++ "$@"\n'
     )
     spy.chmod(0o755)
     monkeypatch.setenv("CXX", str(spy))
     with pytest.raises(StageError):
-        load_toolchain(ToolchainSettings(gpu="cpu-x86-64")).build(replace(job, fresh=True))
+        load_toolchain(ToolchainSettings(gpu=f"cpu-{level}")).build(replace(job, fresh=True))
     words = (tmp_path / "calls").read_text().split()
-    assert {word for word in words if word.startswith("-m")} == {"-march=x86-64"}
+    assert any(word.endswith(".kernel.cpp") for word in words)
+    assert {word for word in words if word.startswith("-m")} == {f"-march={level}", *vectors}
 
 
 def test_a_damaged_cached_block_is_compiled_again(job, tmp_path):
