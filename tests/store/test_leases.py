@@ -74,6 +74,8 @@ def test_a_builder_killed_on_this_machine_is_noticed_at_once(store_location, hom
     assert ran
     assert time.monotonic() - started < leases.LEASE_SECONDS / 2
     assert read_files(store.materialize(record)) == {"rank0": b"whole"}
+    with store.scratch():  # a zombie's other threads can hold its file locks a moment longer
+        pass
     assert not list((home / "work/scratch").iterdir())
 
 
