@@ -122,9 +122,11 @@ def test_a_request_past_the_limits_is_an_error_and_never_a_shorter_answer(
 
 
 @pytest.mark.parametrize("version", [OLD, NEW])
-def test_the_python_runner_of_1_2_is_doubted_with_adapters(version, lora_bundle, tmp_path, caplog):
-    run("python", lora_bundle(version), [], tmp_path)
-    assert ("may not split adapters" in caplog.text) == (version == NEW)
+def test_the_python_runner_of_1_2_is_doubted_with_adapters(version, lora_bundle):
+    engine = lora_bundle(version).engine
+    doubts = toolchain(version).runtime("python").doubts(engine)
+    assert any("may not split an adapter" in doubt for doubt in doubts) == (version == NEW)
+    assert not toolchain(version).runtime("cpp").doubts(engine)
 
 
 def test_a_batch_too_big_for_one_call_is_split(lora_bundle, tmp_path):
