@@ -104,9 +104,11 @@ class Reference:
     def setting_faults(self) -> list[Fault]:
         """The settings that this model has to lose."""
         rope = getattr(self._model.config, "rope_parameters", None) or {}
+        scaled = rope.get("rope_type", "default") != "default"
+        own_base = rope.get("rope_theta") not in (None, DEFAULT_ROPE_BASE)
         possible = {
-            Fault(rope="scaling"): rope.get("rope_type", "default") != "default",
-            Fault(rope="scaling and base"): rope.get("rope_theta") not in (None, DEFAULT_ROPE_BASE),
+            Fault(rope="scaling"): scaled,
+            Fault(rope="scaling and base" if scaled else "base"): own_base,
             Fault(window_lost=True): getattr(self._model.config, "sliding_window", None),
         }
         return [fault for fault, applies in possible.items() if applies]

@@ -64,7 +64,7 @@ class Fault:
     lost_layer: int | None = None
     slicing: Slicing | None = None
     tp_size: int = 1
-    rope: Literal["scaling", "scaling and base"] | None = None
+    rope: Literal["scaling", "base", "scaling and base"] | None = None
     window_lost: bool = False
     unmerged: bool = False
     packed: bool = False

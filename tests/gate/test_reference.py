@@ -11,6 +11,7 @@ from enginesmith.gate import reference as module
 from enginesmith.gate.reference import Reference, ReferenceFailure
 from enginesmith.gate.scores import Fault, Passage, Precision
 from tests.drills.faults import edited_config
+from tests.support.models import FIXTURES
 
 PASSAGES = [
     Passage("tone", (1, 17, 42), (9, 8, 7, 6), (2, 3)),
@@ -52,6 +53,19 @@ def test_a_suspect_leaves_no_trace(reference, tiny_model, tiny_adapters, tmp_pat
     suspected = regrets(reference.score(PASSAGES, fault))
     fresh = regrets(Reference(tiny_model, tiny_adapters, (), tmp_path).score(PASSAGES))
     assert regrets(reference.score(PASSAGES)).tolist() == fresh.tolist() != suspected.tolist()
+
+
+@pytest.mark.parametrize(
+    ("model", "settings"),
+    [
+        ("llama-gqa", []),
+        ("qwen2", ["base"]),
+        ("llama-tied-llama3rope", ["scaling", "scaling and base"]),
+    ],
+)
+def test_only_rope_settings_that_the_model_has_are_suspected(model, settings, tmp_path):
+    suspected = Reference(FIXTURES / "models" / model, {}, (), tmp_path).setting_faults()
+    assert [fault.rope for fault in suspected] == settings
 
 
 @pytest.mark.filterwarnings("error:.*meta parameter")
