@@ -151,7 +151,9 @@ class Inquiry:
         """The suspect that explains the tokens best, if it beats "no fault" and fits the limits."""
         best, bound = None, self._surprise - EVIDENCE
         for suspect in candidates:
-            if scores := self._survives(suspect, bound):
+            # A faint adapter or a tiny scale can fit a missing adapter better by chance.
+            lead = EVIDENCE if best and best[0] is suspects.NOT_APPLIED else 0
+            if scores := self._survives(suspect, bound - lead):
                 best, bound = (suspect, scores), self.judge.surprise(dict(enumerate(scores)))
                 if self._surprise - bound > _CONCLUSIVE and not self.judge.is_unusual(scores):
                     break

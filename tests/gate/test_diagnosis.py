@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from enginesmith.gate.judge import Judge
 from tests.drills import faults
 from tests.gate.support import (
     Dead,
@@ -52,6 +53,21 @@ def test_another_adapters_weights_are_named(gate):
     assert causes(report) == ["wrong_adapter"]
     assert "'tone'" in report.runtimes["python"].diagnosis
     assert report.runtimes["python"].checks["adapter tone"].status == "passed"
+
+
+def test_a_missing_adapter_is_not_taken_for_a_faint_one(
+    tiny_model, tiny_adapters, tmp_path, monkeypatch
+):
+    # As after a noisy run, where the first suspect that fits does not end the search.
+    monkeypatch.setattr(Judge, "is_unusual", lambda *_: True)
+    adapters = {"support": tiny_adapters["support"]}
+    for seed in range(6):
+        adapters[f"faint{seed}"] = write_adapter(tmp_path / str(seed), tiny_model, seed, gain=5e-4)
+    bundle = uncompiled(tmp_path / "bundle", tiny_model, adapters, "bfloat16", tp_size=1)
+    gate = Gate(bundle, tiny_model, tmp_path, adapters=adapters)
+    found = causes(gate(faulty(faults.adapter_scaled, 0), settings=FEW | {"max_new_tokens": 32}))
+    assert "adapter_not_applied" in found
+    assert "wrong_adapter" not in found
 
 
 def test_a_fault_that_needs_a_mixed_batch_is_found_there(gate, one_adapter):
