@@ -18,7 +18,19 @@ CHAT = (
 )
 NON_ASCII = ("Grüße aus Köln! Ça va? 東京, Привет 🙂 Today we", "¿Qué significa «mañana»?")
 STORY = "Chapter 1. The lighthouse keeper had not seen a ship in"
+# A tuned adapter is brief and sure of itself in a chat. Text to continue gives it near-ties.
+OPENINGS = (
+    "The committee met on Tuesday to discuss",
+    "She opened the letter and read:",
+    "# A script that renames photos by date\nimport",
+    "Review: I bought this kettle last month, and",
+    "Historians still disagree about why",
+    "To repair a flat tyre, first",
+    "Le matin, au marché du village,",
+    "Shares fell sharply on Monday after",
+)
 SEEDED_LENGTHS = (3, 5, 8, 11, 14, 17, 24)
+SEEDED_OPENING_LENGTHS = (4, 6, 7, 9, 10, 12, 13, 15)
 
 _WHO = ("baker", "pilot", "heron", "tailor", "doctor", "fox", "painter", "miner")
 _WHERE = ("Oslo", "Lima", "Cairo", "Perth", "Kyoto", "Quebec", "Porto", "Delhi")
@@ -73,9 +85,14 @@ class PromptWriter:
         ids = random.Random(length).choices(ordinary, k=length)
         return Prompt((*self._start(), *ids)[:length])
 
-    def short_seeded(self) -> list[Prompt]:
-        lengths = dict.fromkeys(min(length, self._longest) for length in SEEDED_LENGTHS)
-        return [self.seeded(length) for length in lengths]
+    def short_seeded(self, lengths: tuple[int, ...] = SEEDED_LENGTHS) -> list[Prompt]:
+        fitting = dict.fromkeys(min(length, self._longest) for length in lengths)
+        return [self.seeded(length) for length in fitting]
+
+    def openings(self) -> list[Prompt]:
+        if self._tokenizer is None:
+            return self.short_seeded(SEEDED_OPENING_LENGTHS)
+        return [self.plain(text) for text in OPENINGS]
 
     def long(self, length: int) -> Prompt:
         if self._tokenizer is None:

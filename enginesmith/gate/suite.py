@@ -125,7 +125,9 @@ class Suite:
         return request
 
     def _adapter(self, name: str) -> Group:
-        requests = self._requests(adapter_check(name), self._every_prompt, adapter=name)
+        openings = self._writer.openings() if self._settings.suite == "standard" else []
+        chosen = [*self._every_prompt, *openings]
+        requests = self._requests(adapter_check(name), chosen, adapter=name)
         return Group(adapter_check(name), self._pack(requests), (name,))
 
     def _mixed(self, adapters: Sequence[str]) -> Group:

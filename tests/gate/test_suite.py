@@ -86,3 +86,11 @@ def test_every_adapter_shares_a_batch_with_the_base_model(kinds):
     users = [{request.adapter for request in batch} for batch in mixed.batches]
     assert all(None in batch for batch in users)
     assert set().union(*users) == {None, *names}
+
+
+@pytest.mark.parametrize("kind", [0, 1], ids=["text", "token ids"])
+@pytest.mark.parametrize(("suite", "count"), [("standard", 16), ("none", 1)])
+def test_an_adapter_gets_the_openings_in_the_standard_suite(kinds, kind, suite, count):
+    chosen = GateSettings(suite=suite, prompts=[[1, 17, 42]])
+    _, adapter, _ = Suite(chosen, *kinds[kind], ROOMY, "cpp").groups(["a"], False)
+    assert len({request.prompt_ids for request in adapter.requests}) == count
