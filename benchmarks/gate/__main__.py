@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from benchmarks.gate.recorder import Setup, record, set_up
-from benchmarks.gate.runs import ENGINES, FAULTY, HEALTHY, Run
+from benchmarks.gate.runs import ENGINES, FAULTY, HEALTHY, HELD_OUT, Run
 from benchmarks.measure import hardware
 from enginesmith.gate.conduct import Vocabulary, passage_of
 from enginesmith.gate.diagnosis import Subject
@@ -107,10 +107,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gate", description=__doc__)
     parser.add_argument("--keep", type=Path, help="keep recordings here, and reuse those it holds")
     parser.add_argument("--only", default="", help="only the runs whose name holds this text")
+    parser.add_argument("--held-out", action="store_true", help="ten other lost layers instead")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     os.environ.update(SAFE_ENVIRONMENT)
-    chosen = [run for run in (*HEALTHY, *FAULTY) if options.only in run.label]
+    offered = HELD_OUT if options.held_out else [*HEALTHY, *FAULTY]
+    chosen = [run for run in offered if options.only in run.label]
     with tempfile.TemporaryDirectory() as scratch:
         setup = set_up(options.keep or Path(scratch))
         missing = [run for run in chosen if not setup.recording_path(run).exists()]

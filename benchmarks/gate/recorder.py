@@ -3,6 +3,7 @@
 import shutil
 import sys
 import tempfile
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -58,7 +59,8 @@ def set_up(folder: Path) -> Setup:
     model_dir = local_copy(MODEL, "model")
     adapters = {name: folder / "adapters" / name for name in (ADAPTER, OTHER_ADAPTER)}
     if not (adapters[ADAPTER] / "adapter_model.safetensors").exists():
-        train(model_dir, adapters[ADAPTER])
+        with redirect_stdout(sys.stderr):  # stdout is the record
+            train(model_dir, adapters[ADAPTER])
     write_adapter(adapters[OTHER_ADAPTER], model_dir, rank=4, gain=0.02)
     vocab_size = read_model(model_dir).vocab_size
     return Setup(folder, model_dir, load_tokens(model_dir), vocab_size, adapters)

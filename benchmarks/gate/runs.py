@@ -179,3 +179,7 @@ FAULTY = [
     _damaged("one projection x0.9", FP16_TP1, "unexplained", partial(_scale_one_projection, 0.9)),
     Run("adapter x3 in layer 20", FP16_TP1, "unexplained", during=_ONE_LAYER_TRIPLED),
 ]
+
+# The subtlest kind of fault, in layers drawn by lot. Change nothing in the gate to suit these.
+_DRAWN = random.Random(0).sample([layer for layer in range(30) if layer not in (2, 15, 28)], 10)
+HELD_OUT = list(map(_lost_in_layer, _DRAWN, [FP16_TP1, BF16_TP1] * 5))
