@@ -39,9 +39,10 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 
 quick: lint
-	$(BIN)/pytest --numprocesses 2 -m 'not slow'
+	$(BIN)/pytest --numprocesses 2 -m 'not integration and not system'
 
 test: lint tools
 	$(BIN)/pytest --numprocesses 2 --dist loadfile

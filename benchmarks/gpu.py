@@ -15,14 +15,15 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from benchmarks.measure import hardware
+from enginesmith.engine.runtime import Bundle, Request
 from enginesmith.gate.run import GateJob, run_gate
 from enginesmith.gate.settings import GateSettings
 from enginesmith.lora import convert_adapter
 from enginesmith.machine import local_gpus
 from enginesmith.model.config import read_model
+from enginesmith.runtimes import load_runtime
 from enginesmith.toolchains import load_toolchain
 from enginesmith.toolchains.interface import BuildJob, EngineRequest
-from enginesmith.toolchains.runtime import Bundle, Request
 from enginesmith.toolchains.settings import ToolchainSettings
 from tests.drills.faults import Faulty, sliced_as_0_16
 from tests.support.engines import capacity_for, convert
@@ -146,7 +147,7 @@ def run_dtype(root, toolchain, model, adapter, dtype):
     """The figures, and what went other than it should."""
     figures = Figures()
     bundle = build(root, toolchain, model, adapter, dtype, figures)
-    runtimes = toolchain.runtimes()
+    runtimes = {name: load_runtime(name, toolchain.target) for name in ("python", "cpp")}
 
     def gate(label, chosen):
         job = GateJob(

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from enginesmith import serving
+from enginesmith.engine.runtime import Bundle, Request
 from enginesmith.model.tokens import load_tokens
-from enginesmith.toolchains.runtime import Bundle, Request
 
 FOLDER = Path(".demo")
 RECIPE = Path("demo/recipe.yaml")

@@ -14,7 +14,7 @@ from tests.support.pipeline import write_recipe
 
 ROOT = Path(__file__).parent.parent
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.system
 
 
 def run(*command, expect=0, **options):

@@ -11,13 +11,13 @@ from pathlib import Path
 from benchmarks.gate.recorder import Setup, record, set_up
 from benchmarks.gate.runs import ENGINES, FAULTY, HEALTHY, HELD_OUT, Run
 from benchmarks.measure import hardware
+from enginesmith.engine.runtime import Recording
 from enginesmith.gate.conduct import Vocabulary, passage_of
 from enginesmith.gate.diagnosis import Subject
 from enginesmith.gate.examination import examine
 from enginesmith.gate.reference import Reference
 from enginesmith.gate.report import Measurement
 from enginesmith.gate.scores import Precision
-from enginesmith.toolchains.runtime import Recording
 from tests.support.environment import SAFE_ENVIRONMENT
 
 

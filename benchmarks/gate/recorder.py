@@ -9,6 +9,8 @@ from pathlib import Path
 
 from benchmarks.gate import runs
 from benchmarks.gate.runs import ADAPTER, OTHER_ADAPTER, Engine, Run
+from enginesmith.engine.info import Limits
+from enginesmith.engine.runtime import Bundle
 from enginesmith.files import write_json
 from enginesmith.gate.prompts import PromptWriter
 from enginesmith.gate.settings import GateSettings
@@ -17,8 +19,6 @@ from enginesmith.model.config import read_model
 from enginesmith.model.tokens import Tokens, load_tokens
 from enginesmith.sources import local_copy
 from enginesmith.toolchains.embedded.runtime import EmbeddedRuntime
-from enginesmith.toolchains.engine import Limits
-from enginesmith.toolchains.runtime import Bundle
 from tests.drills.faults import copy_bundle
 from tests.drills.sessions import kept_loaded
 from tests.support.engines import build_bundle

@@ -5,9 +5,9 @@ from statistics import fmean
 
 from enginesmith.bench.dataset import NO_ADAPTER, Sample
 from enginesmith.bench.result import Latency, Measurement
+from enginesmith.engine.info import Limits
+from enginesmith.engine.runtime import Answer, Bundle, Request, Runtime
 from enginesmith.errors import StageError
-from enginesmith.toolchains.engine import Limits
-from enginesmith.toolchains.runtime import Answer, Bundle, Request, Runtime
 
 
 def measure_runtime(

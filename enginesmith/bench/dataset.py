@@ -7,8 +7,8 @@ from pathlib import Path
 from statistics import NormalDist
 
 from enginesmith.bench.settings import BenchSettings
+from enginesmith.engine.info import Limits
 from enginesmith.errors import InputError
-from enginesmith.toolchains.engine import Limits
 
 NO_ADAPTER = -1
 

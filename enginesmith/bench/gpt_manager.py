@@ -8,11 +8,11 @@ from pathlib import Path
 
 from enginesmith.bench.dataset import Sample
 from enginesmith.bench.result import Latency, Measurement
+from enginesmith.engine.runtime import Bundle
 from enginesmith.errors import StageError
 from enginesmith.files import write_json
 from enginesmith.processes import run_process
 from enginesmith.serving.backend import adapter_bytes
-from enginesmith.toolchains.runtime import Bundle
 from enginesmith.toolchains.trtllm.environment import find_python
 from enginesmith.toolchains.trtllm.explanations import explain, last_lines
 from enginesmith.toolchains.trtllm.launch import mpi_command

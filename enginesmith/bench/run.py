@@ -8,10 +8,11 @@ from enginesmith.bench.batches import measure_runtime
 from enginesmith.bench.dataset import check_benchmark, lay_out_adapters, make_dataset
 from enginesmith.bench.result import BenchResult
 from enginesmith.bench.settings import BenchSettings
+from enginesmith.engine.runtime import Bundle
 from enginesmith.errors import InputError
 from enginesmith.hashing import key_of
+from enginesmith.runtimes import load_runtime
 from enginesmith.toolchains.interface import Toolchain
-from enginesmith.toolchains.runtime import Bundle
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ def run_benchmark(
     """Raises StageError if any request fails. Inputs and logs stay in a folder under `workdir`."""
     from enginesmith.bench import gpt_manager
 
-    runtime, adapters = toolchain.runtime("cpp"), list(bundle.adapters.values())
+    runtime, adapters = load_runtime("cpp", toolchain.target), list(bundle.adapters.values())
     limits = runtime.limits(bundle.engine)
     check_benchmark(settings, limits, has_adapters=bool(adapters))
     task_ids = settings.task_ids

@@ -44,10 +44,10 @@ def bench(
 
     from enginesmith.bench import run_benchmark
     from enginesmith.bench.settings import BenchSettings
+    from enginesmith.engine.runtime import Bundle
     from enginesmith.errors import InputError
     from enginesmith.registry.manifest import read_fetched
     from enginesmith.toolchains import load_toolchain
-    from enginesmith.toolchains.runtime import Bundle
     from enginesmith.toolchains.settings import ToolchainSettings
 
     try:

@@ -14,8 +14,8 @@ from enginesmith.cli.output import stderr, stdout
 from enginesmith.errors import InputError, StageError
 
 if TYPE_CHECKING:
+    from enginesmith.engine.runtime import Bundle
     from enginesmith.serving.server import Server
-    from enginesmith.toolchains.runtime import Bundle
 
 app = typer.Typer()
 
@@ -36,8 +36,8 @@ def serve(
     verbose: Annotated[bool, typer.Option("--verbose", help="Show Triton's log.")] = False,
 ) -> None:
     """Run Triton on a fetched release, with HTTP and gRPC, until a signal stops it."""
+    from enginesmith.engine.runtime import Bundle
     from enginesmith.serving.server import serve as serving
-    from enginesmith.toolchains.runtime import Bundle
 
     bundle = Bundle(dest)
     if not bundle.engine_dir.is_dir():

@@ -59,7 +59,7 @@ def validate(
     """Check that an engine answers like the original model, and say why if it does not."""
     from enginesmith.gate.render import terminal, write_report
     from enginesmith.gate.settings import read_prompts
-    from enginesmith.gate.standalone import Originals, validate_folder
+    from enginesmith.pipeline.standalone import Originals, validate_folder
 
     settings = _settings(
         runtimes=runtime or None,

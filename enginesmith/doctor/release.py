@@ -5,11 +5,11 @@ from pathlib import Path
 
 from enginesmith.doctor.findings import Finding, attempt, missing
 from enginesmith.doctor.machine import require, triton_finding
+from enginesmith.engine.info import read_engine
 from enginesmith.errors import InputError
 from enginesmith.machine import installed_version, local_cpu_levels, local_gpus
 from enginesmith.registry.manifest import TRITON_FOLDER, Manifest, read_fetched
 from enginesmith.toolchains.embedded.builder import torch_build
-from enginesmith.toolchains.engine import read_engine
 from enginesmith.toolchains.trtllm.environment import probe
 from enginesmith.toolchains.trtllm.launch import mpi_prefix
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from enginesmith.engine.runtime import Answer, Request
 from enginesmith.gate.causes import explain_failure, finding
 from enginesmith.gate.report import Finding
 from enginesmith.gate.scores import Passage
 from enginesmith.model.tokens import Tokens
-from enginesmith.toolchains.runtime import Answer, Request
 
 
 @dataclass(frozen=True)

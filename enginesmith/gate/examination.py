@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from enginesmith.engine.runtime import Answer, Recording, Request
 from enginesmith.gate import suite, suspects
 from enginesmith.gate.causes import explain_failure, finding
 from enginesmith.gate.conduct import misconduct, passage_of
@@ -14,7 +15,6 @@ from enginesmith.gate.report import Check, Finding, GroupResult, Sample, Status,
 from enginesmith.gate.scores import Passage
 from enginesmith.gate.suite import Group
 from enginesmith.gate.wording import coverage, end_coverage, pieces, prompt_text
-from enginesmith.toolchains.runtime import Answer, Recording, Request
 
 MERGED, CLEAN_EXIT = "merged adapters", "clean exit"
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
+from enginesmith.engine.runtime import Bundle, Runtime
 from enginesmith.gate.settings import GateSettings
-from enginesmith.toolchains.runtime import Bundle, Runtime
+from enginesmith.model.tokens import Tokens, load_tokens
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +34,11 @@ class GateJob:
     title: str = "engine"
     for_release: bool = True
     """A release needs a runtime that executes the built engine."""
+
+    @cached_property
+    def tokens(self) -> Tokens:
+        """The original model's tokenizer and end ids."""
+        return load_tokens(self.model_dir)
 
 
 class VerdictCache(Protocol):

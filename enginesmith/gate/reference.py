@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from peft.tuners.lora import LoraLayer
 
+from enginesmith.engine.runtime import Request
 from enginesmith.errors import StageError
 from enginesmith.gate.original import MemoryBudget, free_memory, load_original, stored_dtypes
 from enginesmith.gate.rounding import Rounding
@@ -29,7 +30,6 @@ from enginesmith.gate.scores import (
     Score,
 )
 from enginesmith.gate.suspected import DEFAULT_ROPE_BASE, adapted_layers, built_in
-from enginesmith.toolchains.runtime import Request
 
 logger = logging.getLogger(__name__)
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from pydantic import ValidationError
 
+from enginesmith.engine.runtime import Recording, Runtime
 from enginesmith.files import read_json
 from enginesmith.gate import suite
 from enginesmith.gate.job import GateJob, VerdictCache
@@ -15,10 +16,7 @@ from enginesmith.gate.scores import Precision
 from enginesmith.gate.settings import identity
 from enginesmith.gate.suite import Group, Suite
 from enginesmith.hashing import key_of
-from enginesmith.model.tokens import Tokens, load_tokens
-from enginesmith.toolchains.runtime import Recording, Runtime
-
-__all__ = ["GateJob", "plan_groups", "run_gate"]
+from enginesmith.model.tokens import Tokens
 
 logger = logging.getLogger(__name__)
 
@@ -26,9 +24,38 @@ _LOG_LINES = 60
 
 
 def run_gate(job: GateJob, verdicts: VerdictCache | None = None) -> Report:
-    """A wrong or dead engine is reported, not raised."""
-    tokens = load_tokens(job.model_dir)
-    plans = {runtime.name: plan_groups(job, runtime, tokens) for runtime in job.runtimes}
+    """Record each runtime, then judge them all. A wrong or dead engine is reported, not raised."""
+    recordings = {
+        runtime.name: record_answers(job, runtime, list(pending.values()))
+        for runtime in job.runtimes
+        if (pending := pending_groups(job, runtime, verdicts))
+    }
+    return judge_recordings(job, recordings, verdicts)
+
+
+def pending_groups(
+    job: GateJob, runtime: Runtime, verdicts: VerdictCache | None
+) -> dict[str, Group]:
+    """Return the groups of requests that have no verdict yet for a runtime, by verdict key."""
+    groups = plan_groups(job, runtime, job.tokens)
+    keyed = {_verdict_key(job, runtime, group): group for group in groups}
+    return {key: g for key, g in keyed.items() if verdicts is None or not _recall(verdicts, key)}
+
+
+def record_answers(job: GateJob, runtime: Runtime, groups: Sequence[Group]) -> Recording:
+    """Send the groups' requests to a runtime. Its logs go under `job.workdir / runtime.name`."""
+    from enginesmith.gate.trial import Trial
+
+    started = time.monotonic()
+    recording = Trial(job, job.tokens).record(runtime, groups)
+    return recording.model_copy(update={"wall_seconds": round(time.monotonic() - started, 1)})
+
+
+def judge_recordings(
+    job: GateJob, recordings: Mapping[str, Recording], verdicts: VerdictCache | None = None
+) -> Report:
+    """Judge what the runtimes recorded against the reference, reusing the verdicts there are."""
+    plans = {runtime.name: plan_groups(job, runtime, job.tokens) for runtime in job.runtimes}
     keys = {
         (runtime.name, group.name): _verdict_key(job, runtime, group)
         for runtime in job.runtimes
@@ -43,19 +70,13 @@ def run_gate(job: GateJob, verdicts: VerdictCache | None = None) -> Report:
         for name, groups in plans.items()
     }
 
-    recordings: dict[str, Recording] = {}
-    timings: dict[str, float] = {}
+    timings = {name: recording.wall_seconds for name, recording in recordings.items()}
     if any(pending.values()):
         from enginesmith.gate.trial import Trial
 
-        trial = Trial(job, tokens)
-        for runtime in job.runtimes:
-            if pending[runtime.name]:
-                started = time.monotonic()
-                recordings[runtime.name] = trial.record(runtime, pending[runtime.name])
-                timings[runtime.name] = round(time.monotonic() - started, 1)
+        unasked = {name: Recording(runtime=name) for name in plans}
         started = time.monotonic()
-        trial.judge(pending, recordings, results)
+        Trial(job, job.tokens).judge(pending, {**unasked, **recordings}, results)
         timings["reference"] = round(time.monotonic() - started, 1)
 
     for (name, group_name), key in keys.items():

@@ -6,7 +6,7 @@ from typing import Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from enginesmith.toolchains.engine import EngineInfo
+from enginesmith.engine.info import EngineInfo
 
 Floats = NDArray[np.float64]
 

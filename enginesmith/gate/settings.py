@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
+from enginesmith.engine.info import EngineInfo, Limits
+from enginesmith.engine.runtime import Runtime
 from enginesmith.errors import InputError
 from enginesmith.files import read_text
-from enginesmith.toolchains.engine import EngineInfo, Limits
-from enginesmith.toolchains.runtime import Runtime
 from enginesmith.values import LONGEST_WAIT_SECONDS, Count, Section
 
 # Part of every verdict's key. Raise it with any change to the suite or the rules.

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import cycle
 
+from enginesmith.engine.info import Limits
+from enginesmith.engine.runtime import Request
 from enginesmith.gate import prompts
 from enginesmith.gate.prompts import Prompt, PromptWriter
 from enginesmith.gate.settings import GateSettings, check_prompt_ids, longest_prompt
 from enginesmith.model.tokens import Tokens
-from enginesmith.toolchains.engine import Limits
-from enginesmith.toolchains.runtime import Request
 
 BASE, MIXED, SPECULATIVE = "base", "mixed batch", "speculative"
 END_IDS, SINGLE = "end ids", "batch vs single"

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from enginesmith.engine.runtime import Bundle, Recording, Runtime
 from enginesmith.errors import EnginesmithError
 from enginesmith.files import write_json
 from enginesmith.gate import suite
@@ -21,7 +22,6 @@ from enginesmith.gate.suite import Group
 from enginesmith.gate.wording import pieces
 from enginesmith.model.tokens import Tokens, load_tokens
 from enginesmith.redaction import redact
-from enginesmith.toolchains.runtime import Bundle, Recording, Runtime
 
 logger = logging.getLogger(__name__)
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
+from enginesmith.engine.runtime import Answer, Request
 from enginesmith.gate import suite
 from enginesmith.gate.suite import Group
 from enginesmith.model.tokens import Tokens
-from enginesmith.toolchains.runtime import Answer, Request
 
 END = "⟨end⟩"
 _PROMPT_EDGE = 160

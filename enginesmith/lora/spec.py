@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
+from enginesmith.engine.info import LoraCapacity
 from enginesmith.errors import InputError
 from enginesmith.files import read_json
 from enginesmith.lora.features import MERGE_FIRST, check_features
 from enginesmith.lora.modules import MODULES, Module, layer_path
 from enginesmith.model.fields import Fields
 from enginesmith.model.spec import ModelSpec
-from enginesmith.toolchains.engine import LoraCapacity
 
 MAX_RANK = 4096
 _EMBEDDINGS = ("model.embed_tokens", "lm_head")

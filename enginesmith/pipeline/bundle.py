@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from enginesmith.engine.runtime import Bundle
 from enginesmith.sources.selection import TOKENIZER_FILES
-from enginesmith.toolchains.runtime import Bundle
 
 
 def assemble_bundle(

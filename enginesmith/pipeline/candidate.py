@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from enginesmith.engine.runtime import Bundle
 from enginesmith.hashing import key_of
 from enginesmith.pipeline.bundle import assemble_bundle
 from enginesmith.pipeline.job import Job
 from enginesmith.pipeline.plan import Plan, stage_key
 from enginesmith.store import Record, Store
-from enginesmith.toolchains.runtime import Bundle
 
 
 def part_keys(plan: Plan) -> dict[str, tuple[str, str]]:

@@ -10,13 +10,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from enginesmith.engine.runtime import Runtime
 from enginesmith.errors import EnginesmithError, IntegrityError
 from enginesmith.pipeline.plan import Plan
 from enginesmith.registry import Manifest, Outcome, Registry
+from enginesmith.runtimes import load_runtime
 from enginesmith.store import Made, Record, Store
 from enginesmith.toolchains import load_toolchain
 from enginesmith.toolchains.interface import Toolchain
-from enginesmith.toolchains.runtime import Runtime
 from enginesmith.values import Value
 
 log = logging.getLogger(__name__)
@@ -69,9 +70,9 @@ class Job:
 
     @property
     def runtimes(self) -> list[Runtime]:
-        chunked = self.plan.recipe.serving.chunked_context
         return [
-            self.toolchain.runtime(name, chunked_context=chunked) for name in self.plan.runtimes
+            load_runtime(name, self.plan.target, self.plan.recipe.serving)
+            for name in self.plan.runtimes
         ]
 
     @property

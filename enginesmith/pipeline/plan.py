@@ -7,12 +7,12 @@ from functools import cached_property
 from typing import Any
 
 from enginesmith.checkpoint import CONVERTER_VERSION
+from enginesmith.engine.info import EngineInfo
 from enginesmith.hashing import key_of
 from enginesmith.lora import LORA_VERSION
 from enginesmith.machine import Target
 from enginesmith.recipe import Recipe
 from enginesmith.sources.source import Source
-from enginesmith.toolchains.engine import EngineInfo
 from enginesmith.toolchains.interface import EnginePlan, EngineRequest
 from enginesmith.toolchains.settings import ToolchainSettings
 from enginesmith.values import Value

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from enginesmith.checkpoint import check_tensors
+from enginesmith.engine.info import Limits, LoraCapacity
+from enginesmith.engine.runtime import Runtime
 from enginesmith.errors import InputError
 from enginesmith.gate import settings as gate
 from enginesmith.lora import check_adapter_tensors
@@ -17,6 +19,7 @@ from enginesmith.model.weights import check_weight_files
 from enginesmith.pipeline.folders import source_folder
 from enginesmith.pipeline.plan import Part, Plan, name_sources
 from enginesmith.recipe import Recipe
+from enginesmith.runtimes import load_runtime
 from enginesmith.serving.drafts import check_vocabularies
 from enginesmith.serving.settings import check_serving, code_digest
 from enginesmith.sources.files import SourceFiles
@@ -25,10 +28,8 @@ from enginesmith.sources.selection import TOKENIZER_FILES, is_license
 from enginesmith.sources.source import Source
 from enginesmith.store import Store
 from enginesmith.toolchains import load_toolchain
-from enginesmith.toolchains.engine import Limits, LoraCapacity
 from enginesmith.toolchains.flags import read_flags
 from enginesmith.toolchains.interface import EngineRequest
-from enginesmith.toolchains.runtime import Runtime
 
 _LENGTH_FLAGS = {"max_seq_len", "max_input_len", "max_output_len", "max_num_tokens"}
 
@@ -94,8 +95,9 @@ class _Planner:
     def _runtimes(self) -> dict[str, Runtime]:
         # Only Triton speculates, so only it can show that a draft does no harm.
         names = (*self.recipe.gate.runtimes, *(["triton"] if self.recipe.draft else []))
-        chunked = self.recipe.serving.chunked_context
-        runtimes = {name: self.toolchain.runtime(name, chunked_context=chunked) for name in names}
+        runtimes = {
+            name: load_runtime(name, self.toolchain.target, self.recipe.serving) for name in names
+        }
         if not any(each.executes_engine and not each.advisory for each in runtimes.values()):
             raise InputError(
                 f"validate.runtimes: none of {', '.join(names)} executes the built engine, so it "

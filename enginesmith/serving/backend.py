@@ -4,8 +4,8 @@ from typing import Any
 
 from packaging.version import Version
 
+from enginesmith.engine.info import EngineInfo, Limits
 from enginesmith.serving.settings import ServingSettings
-from enginesmith.toolchains.engine import EngineInfo, Limits
 from enginesmith.values import DTYPE_BYTES
 
 _GUIDED_DECODING_KEYS = ("tokenizer_dir", "guided_decoding_backend", "xgrammar_tokenizer_info_path")

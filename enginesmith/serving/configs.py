@@ -10,13 +10,13 @@ from google.protobuf import text_format
 from packaging.version import Version
 from tritonclient.grpc import model_config_pb2 as schema
 
+from enginesmith.engine.info import EngineInfo
 from enginesmith.model.tokens import Tokens
 from enginesmith.serving import signatures
 from enginesmith.serving.backend import backend_parameters, served_limits
 from enginesmith.serving.paths import path_parameter
 from enginesmith.serving.settings import ServingSettings
 from enginesmith.serving.signatures import Signatures, Tensor
-from enginesmith.toolchains.engine import EngineInfo
 
 ENGINE, DRAFT, BLS = "tensorrt_llm", "tensorrt_llm_draft", "tensorrt_llm_bls"
 

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from enginesmith.engine.info import read_engine
+from enginesmith.engine.runtime import Bundle
 from enginesmith.errors import InputError
 from enginesmith.serving.installation import embedded_triton, image_tritonserver, obstacle
-from enginesmith.toolchains.engine import read_engine
-from enginesmith.toolchains.runtime import Bundle
 from enginesmith.toolchains.trtllm.environment import activated, known_pythons
 from enginesmith.toolchains.trtllm.launch import mpi_prefix
 from enginesmith.toolchains.trtllm.versions import exact_version

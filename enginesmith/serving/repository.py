@@ -5,14 +5,14 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from enginesmith.engine.info import read_engine
+from enginesmith.engine.runtime import Bundle
 from enginesmith.errors import InputError
 from enginesmith.lora.packed import CONFIG_FILE, WEIGHTS_FILE
 from enginesmith.model.tokens import load_tokens
 from enginesmith.serving.configs import BLS, DRAFT, ENGINE, Configs
 from enginesmith.serving.models import text
 from enginesmith.serving.settings import ServingSettings
-from enginesmith.toolchains.engine import read_engine
-from enginesmith.toolchains.runtime import Bundle
 
 _PACKAGE = "serving_models"
 _SHARED = ("__init__", "protocol", "tensors")

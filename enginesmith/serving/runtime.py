@@ -9,13 +9,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from enginesmith.engine.info import EngineInfo, Limits
+from enginesmith.engine.runtime import Answer, Batch, Bundle, Recording, Request, Runtime
 from enginesmith.errors import EnginesmithError
 from enginesmith.model.tokens import load_tokens
 from enginesmith.serving.backend import served_limits
 from enginesmith.serving.server import RequestRefused, Server, serve
 from enginesmith.serving.settings import ServingSettings
-from enginesmith.toolchains.engine import EngineInfo, Limits
-from enginesmith.toolchains.runtime import Answer, Batch, Bundle, Recording, Request, Runtime
 
 _LOG_TAIL_CHARACTERS = 16 << 10
 

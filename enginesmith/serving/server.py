@@ -13,12 +13,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from enginesmith.engine.runtime import Bundle
 from enginesmith.errors import InputError, StageError
 from enginesmith.processes import Child, describe_exit
 from enginesmith.serving.launch import EXIT_SECONDS, plan_launch
 from enginesmith.serving.paths import render_repository
 from enginesmith.serving.scratch import scratch_folder
-from enginesmith.toolchains.runtime import Bundle
 
 LOOPBACK = "127.0.0.1"
 _REACHED_AT = {"0.0.0.0": LOOPBACK, "::": "::1"}

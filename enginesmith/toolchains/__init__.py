@@ -1,4 +1,4 @@
-"""Toolchains build an engine from a checkpoint and offer the runtimes that run it."""
+"""Toolchains build an engine from a checkpoint and implement the runtimes that run it."""
 
 from enginesmith.toolchains.interface import Toolchain
 from enginesmith.toolchains.settings import ToolchainSettings

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from enginesmith.errors import InputError, did_you_mean
+from enginesmith.engine.info import Limits, LoraCapacity
+from enginesmith.errors import InputError
 from enginesmith.machine import Target
 from enginesmith.model.spec import ModelSpec
-from enginesmith.toolchains.engine import Limits, LoraCapacity
-from enginesmith.toolchains.runtime import Runtime
 from enginesmith.toolchains.settings import Quantization
 from enginesmith.values import Dtype, Value
 
@@ -78,23 +77,6 @@ class Toolchain(ABC):
     def build(self, job: BuildJob) -> None:
         """Fill `job.out` with a complete engine."""
 
-    @abstractmethod
-    def runtimes(self) -> dict[str, Runtime]:
-        """Its own runtimes, by name."""
-
     def convert(self, job: ConvertJob) -> None:
         """Make a checkpoint that our converter cannot: quantized, or another architecture."""
         raise InputError(f"The {self.target.toolchain} toolchain has no converter of its own.")
-
-    def runtime(self, name: str, *, chunked_context: bool = False) -> Runtime:
-        if name == "triton":
-            from enginesmith.serving.runtime import TritonRuntime
-
-            return TritonRuntime(chunked_context)
-        offered = self.runtimes()
-        if name not in offered:
-            raise InputError(
-                f"{self.target.toolchain} {self.target.version} has no runtime '{name}'."
-                + did_you_mean(name, [*offered, "triton"])
-            )
-        return offered[name]

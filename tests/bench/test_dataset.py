@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from enginesmith.bench import check_benchmark
 from enginesmith.bench.dataset import make_dataset
 from enginesmith.bench.settings import BenchSettings
+from enginesmith.engine.info import Limits
 from enginesmith.errors import InputError
-from enginesmith.toolchains.engine import Limits
 
 LIMITS = Limits(max_batch_size=8, max_input_len=400, max_seq_len=512, max_num_tokens=1024)
 

@@ -9,12 +9,12 @@ import pytest
 from enginesmith.bench import run_benchmark
 from enginesmith.bench.settings import BenchSettings
 from enginesmith.checkpoint.config import checkpoint_config
+from enginesmith.engine.runtime import Bundle
 from enginesmith.errors import StageError
 from enginesmith.lora import convert_adapter
 from enginesmith.lora.modules import BY_NAME
 from enginesmith.model.config import read_model
 from enginesmith.toolchains import load_toolchain
-from enginesmith.toolchains.runtime import Bundle
 from enginesmith.toolchains.settings import ToolchainSettings
 from tests.support.models import FIXTURES
 
@@ -59,7 +59,7 @@ def write_release(root, version, tp_size, adapters, drafts):
 
 @pytest.mark.parametrize(
     ("version", "tp_size"),
-    [("0.16.0", 1), pytest.param("1.2.1", 2, marks=pytest.mark.slow)],
+    [("0.16.0", 1), pytest.param("1.2.1", 2, marks=pytest.mark.integration)],
 )
 def test_eight_task_ids_all_have_their_weights(run, tmp_path, version, tp_size):
     result = run(version, tp_size, task_ids=8, input_stdev=30, output_stdev=30)

@@ -19,7 +19,7 @@ def cases(wanted):
         pytest.param(
             golden,
             id=golden["case"],
-            marks=[pytest.mark.slow] if "hub_id" in golden["source"] else [],
+            marks=[pytest.mark.integration] if "hub_id" in golden["source"] else [],
         )
         for golden in GOLDENS
         # `python -m benchmarks.convert` checks the 3.4 GB one.

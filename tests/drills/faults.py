@@ -2,7 +2,7 @@
 
 Each context manager holds while a runtime runs in this process, for example:
 
-    runtime = Faulty(toolchain.runtime("cpp"), sliced_as_0_16)
+    runtime = Faulty(load_runtime("cpp", toolchain.target), sliced_as_0_16)
 """
 
 import json
@@ -14,12 +14,12 @@ from unittest import mock
 
 import numpy as np
 
+from enginesmith.engine.runtime import Bundle, Runtime
 from enginesmith.lora.modules import BY_ID, BY_NAME
 from enginesmith.lora.packed import read_packed
 from enginesmith.toolchains.embedded import adapters, runtime
 from enginesmith.toolchains.embedded.runtime import EmbeddedRuntime
 from enginesmith.toolchains.embedded.session import EngineSession
-from enginesmith.toolchains.runtime import Bundle, Runtime
 
 ATTENTION = ("attn_q", "attn_k", "attn_v", "attn_dense")
 DOWN = ("mlp_4h_to_h",)

@@ -20,7 +20,7 @@ from tests.support.engines import build_bundle
 from tests.support.models import write_model
 from tests.support.serving import set_parameter
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.system
 needs_triton = pytest.mark.skipif(bool(serving.available()), reason=str(serving.available()))
 
 runtime = load_toolchain(ToolchainSettings()).runtime

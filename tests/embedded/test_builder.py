@@ -8,18 +8,19 @@ from dataclasses import replace
 
 import pytest
 
+from enginesmith.engine.info import LoraCapacity, read_engine
+from enginesmith.engine.runtime import Bundle, Request
 from enginesmith.errors import InputError, StageError
 from enginesmith.model.config import read_model
+from enginesmith.runtimes import load_runtime
 from enginesmith.settings import load_settings
 from enginesmith.toolchains import load_toolchain
-from enginesmith.toolchains.engine import LoraCapacity, read_engine
 from enginesmith.toolchains.interface import BuildJob, EngineRequest
-from enginesmith.toolchains.runtime import Bundle, Request
 from enginesmith.toolchains.settings import ToolchainSettings
 from tests.support.engines import convert
 from tests.support.models import write_model
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.integration
 
 TOOLCHAIN = load_toolchain(ToolchainSettings())
 BATCHES = [[Request(id="one", prompt_ids=(5, 6), max_new_tokens=3)]]
@@ -64,7 +65,7 @@ def test_blocks_are_reused_and_the_engine_stands_alone(job, tmp_path):
     shutil.rmtree(job.checkpoint_dir)
     shutil.rmtree(tmp_path / "tools")
     job.out.rename(tmp_path / "engine")
-    recording = TOOLCHAIN.runtime("cpp").run(Bundle(tmp_path), BATCHES, tmp_path, 600)
+    recording = load_runtime("cpp", TOOLCHAIN.target).run(Bundle(tmp_path), BATCHES, tmp_path, 600)
     assert len(recording.answers[0].output_ids) == 3
 
 
@@ -131,8 +132,10 @@ def test_the_planned_command_builds_the_same_engine(job, tmp_path):
 )
 def test_code_for_another_library_or_device_is_not_loaded(tiny_bundle, tmp_path, built_for, reason):
     bundle = edited_copy(tiny_bundle, tmp_path, built_for=built_for)
-    assert reason in TOOLCHAIN.runtime("cpp").run(bundle, BATCHES, tmp_path, 600).failure
-    assert TOOLCHAIN.runtime("python").run(bundle, BATCHES, tmp_path, 600).answers
+    assert (
+        reason in load_runtime("cpp", TOOLCHAIN.target).run(bundle, BATCHES, tmp_path, 600).failure
+    )
+    assert load_runtime("python", TOOLCHAIN.target).run(bundle, BATCHES, tmp_path, 600).answers
 
 
 @pytest.mark.parametrize(
@@ -141,12 +144,14 @@ def test_code_for_another_library_or_device_is_not_loaded(tiny_bundle, tmp_path,
 )
 def test_another_kind_of_engine_is_refused(tiny_bundle, tmp_path, changes, reason):
     bundle = edited_copy(tiny_bundle, tmp_path, **changes)
-    assert reason in TOOLCHAIN.runtime("cpp").run(bundle, BATCHES, tmp_path, 600).failure
+    assert (
+        reason in load_runtime("cpp", TOOLCHAIN.target).run(bundle, BATCHES, tmp_path, 600).failure
+    )
 
 
 def test_only_cpp_runs_the_compiled_blocks(tiny_bundle, tmp_path):
     bundle = edited_copy(tiny_bundle, tmp_path)
     os.truncate(bundle.engine_dir / "mlp.pt2", 1000)
-    for runtime in TOOLCHAIN.runtimes().values():
+    for runtime in (load_runtime(name, TOOLCHAIN.target) for name in ("python", "cpp")):
         failure = runtime.run(bundle, BATCHES, tmp_path, 600).failure
         assert ("mlp.pt2" in (failure or "")) == runtime.executes_engine, failure

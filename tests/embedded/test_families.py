@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from enginesmith.engine.runtime import Request
 from enginesmith.toolchains.embedded.runtime import EmbeddedRuntime
-from enginesmith.toolchains.runtime import Request
 from tests.embedded.reference import NOISE, load_reference, prompt_of, regret
 from tests.support.engines import build_bundle
 from tests.support.models import FIXTURES, write_adapter, write_model
@@ -91,12 +91,12 @@ def test_fixtures_run_from_their_checkpoints(tmp_path, name, dtype, tp_size, pp_
     check_against_reference(bundle, model, adapters, dtype, compiled=False)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_compiled_llama(tiny_bundle, tiny_model, tiny_adapters):
     check_against_reference(tiny_bundle, tiny_model, tiny_adapters, "float16", compiled=True)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_compiled_qwen3_in_bfloat16_over_two_stages(tmp_path):
     model = write_model(tmp_path / "model", **QWEN3)
     adapters = {

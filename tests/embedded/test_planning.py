@@ -3,10 +3,10 @@ import sys
 
 import pytest
 
+from enginesmith.engine.info import LoraCapacity
 from enginesmith.errors import InputError
 from enginesmith.model.config import read_model
 from enginesmith.toolchains import load_toolchain
-from enginesmith.toolchains.engine import LoraCapacity
 from enginesmith.toolchains.interface import EngineRequest
 from enginesmith.toolchains.settings import ToolchainSettings
 from tests.support.models import FIXTURES
@@ -120,7 +120,7 @@ def test_a_missing_compiler_is_named_before_any_work(monkeypatch, tmp_path):
 def test_planning_and_measuring_import_no_torch():
     code = (
         "import sys; from tests.embedded.test_planning import *; plan();"
-        "toolchain = load_toolchain(ToolchainSettings()); toolchain.runtimes();"
+        "toolchain = load_toolchain(ToolchainSettings()); import enginesmith.runtimes;"
         "build = toolchain.measure()['torch']; assert 'torch' not in sys.modules;"
         "import torch; assert build == torch.__version__"
     )

@@ -10,10 +10,10 @@ import time
 import psutil
 import pytest
 
+from enginesmith.engine.runtime import Request
 from enginesmith.errors import StageError
 from enginesmith.toolchains.embedded.runtime import EmbeddedRuntime
 from enginesmith.toolchains.embedded.session import EngineSession, Generation
-from enginesmith.toolchains.runtime import Request
 from tests.embedded.reference import NOISE, load_reference, prompt_of, regret
 from tests.support.engines import build_bundle
 from tests.support.models import write_model

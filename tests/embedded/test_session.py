@@ -12,7 +12,7 @@ from enginesmith.toolchains.embedded.session import EngineSession, Generation
 from tests.embedded.reference import NOISE, load_reference, logits_for, prompt_of, regret
 from tests.support.engines import build_bundle
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.integration
 
 PLAIN = Generation(prompt_of(9), 12)
 SAMPLED = replace(PLAIN, temperature=1.5, seed=7)

@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[2]
 INFRA = ROOT / "infra"
 KUBERNETES = "1.32"
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.integration
 
 
 def rendered_job(pool, variables):

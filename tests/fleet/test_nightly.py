@@ -10,7 +10,7 @@ from tests.support.cli import enginesmith
 from tests.support.models import write_adapter
 from tests.support.pipeline import run_build, write_recipe
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("prefect_server")]
+pytestmark = [pytest.mark.system, pytest.mark.usefixtures("prefect_server")]
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ from tests.support.hub import REPO, hub_server
 from tests.support.models import write_adapter
 from tests.support.pipeline import QUICK_GATE, write_recipe
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.system
 
 ROOT = Path(__file__).parents[2]
 TOKEN = "a-private-hub-token"

@@ -4,11 +4,11 @@ import json
 from dataclasses import replace
 from functools import partial
 
+from enginesmith.engine.runtime import Answer, Bundle, Recording, Runtime
 from enginesmith.gate.run import GateJob, run_gate
 from enginesmith.gate.settings import GateSettings
 from enginesmith.toolchains.embedded.config import FORMAT_VERSION
 from enginesmith.toolchains.embedded.runtime import EmbeddedRuntime
-from enginesmith.toolchains.runtime import Answer, Bundle, Recording, Runtime
 from tests.drills.faults import Faulty
 from tests.support.engines import build_bundle
 

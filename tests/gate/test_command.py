@@ -15,7 +15,7 @@ from tests.support.models import FIXTURES, write_model
 QUICK = ["--suite", "none", "--prompt", "Is the sky blue?", "--max-new-tokens", "12"]
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_healthy_engine_passes(tiny_bundle, tiny_model, tiny_adapters, tmp_path):
     adapter = f"tone={tiny_adapters['tone']}"
     options = ["--model", tiny_model, "--adapter", adapter, "--report", tmp_path / "my report"]
@@ -26,7 +26,7 @@ def test_a_healthy_engine_passes(tiny_bundle, tiny_model, tiny_adapters, tmp_pat
     assert list((tmp_path / "my report").glob("logs-*/cpp/cpp.log"))
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_an_engine_of_other_weights_exits_1_and_keeps_its_report(tiny_bundle, tmp_path):
     other = write_model(tmp_path / "other", seed=5)
     options = ["--model", other, "--runtime", "cpp", "--json", *QUICK]

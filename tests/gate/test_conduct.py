@@ -1,8 +1,8 @@
 import pytest
 
+from enginesmith.engine.runtime import Answer, Request
 from enginesmith.gate.conduct import Vocabulary, misconduct, passage_of
 from enginesmith.model.tokens import load_tokens
-from enginesmith.toolchains.runtime import Answer, Request
 
 HELLO = (75, 72, 79, 79, 82)
 REQUEST = Request(id="plain/1", prompt_ids=(1, 75, 76), text="hi", max_new_tokens=5, end_ids=(2, 3))

@@ -1,9 +1,9 @@
 import pytest
 from pydantic import ValidationError
 
+from enginesmith.engine.info import Limits
 from enginesmith.errors import InputError
 from enginesmith.gate.settings import GateSettings, check_prompts, identity, read_prompts
-from enginesmith.toolchains.engine import Limits
 
 LIMITS = Limits(max_batch_size=1, max_input_len=4, max_seq_len=8, max_num_tokens=8)
 

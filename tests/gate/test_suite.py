@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from enginesmith.engine.info import Limits
 from enginesmith.gate.settings import GateSettings
 from enginesmith.gate.suite import MIXED, Suite, check_of
 from enginesmith.model.tokens import load_tokens
-from enginesmith.toolchains.engine import Limits
 from tests.support.models import FIXTURES
 
 ROOMY = Limits(max_batch_size=8, max_input_len=300, max_seq_len=512, max_num_tokens=4096)

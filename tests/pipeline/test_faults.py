@@ -15,7 +15,7 @@ import pytest
 from tests.support.cli import enginesmith, enginesmith_json
 from tests.support.pipeline import write_recipe
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.system
 
 # The command, with `fault` run just after the named function has done its work.
 FAULTY_COMMAND = """

@@ -18,7 +18,7 @@ from enginesmith.serving.server import RequestRefused, serve
 from enginesmith.serving.settings import ServingSettings
 from tests.support.serving import described_bundle, stream
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.integration
 
 STANDIN = Path(__file__).with_name("standin")
 

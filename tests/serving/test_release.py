@@ -6,13 +6,13 @@ import pytest
 
 import enginesmith
 from enginesmith.gate.settings import GateSettings
-from enginesmith.gate.standalone import Originals, validate_folder
+from enginesmith.pipeline.standalone import Originals, validate_folder
 from enginesmith.serving.server import serve
 from tests.support.pipeline import QUICK_GATE, run_build, write_recipe
 from tests.support.serving import parameters, read_configs, set_parameter
 
 
-@pytest.mark.slow
+@pytest.mark.system
 @pytest.mark.usefixtures("prefect_server", "triton_wheel")
 def test_a_fetched_release_answers_with_the_work_area_deleted(
     tmp_path, home, tiny_model, tiny_adapters

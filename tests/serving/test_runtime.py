@@ -5,18 +5,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from enginesmith.engine.runtime import Bundle, Request
 from enginesmith.errors import StageError
 from enginesmith.serving import installation
 from enginesmith.serving.repository import write_template
 from enginesmith.serving.runtime import TritonRuntime
 from enginesmith.serving.settings import ServingSettings
 from enginesmith.toolchains.embedded.runtime import EmbeddedRuntime
-from enginesmith.toolchains.runtime import Bundle, Request
 from tests.support.engines import build_bundle
 from tests.support.models import write_model
 from tests.support.serving import set_parameter
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("triton_wheel")]
+pytestmark = [pytest.mark.integration, pytest.mark.usefixtures("triton_wheel")]
 
 PROMPT = (1, 68, 69, 70)
 

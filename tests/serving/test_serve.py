@@ -55,7 +55,7 @@ def shared_memory(scratch):
     return list(Path("/dev/shm").glob(f"{scratch.name}*"))
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_it_answers_on_loopback_and_a_signal_leaves_nothing_behind(release):
     files = sorted(release.rglob("*"))
     with serving(release) as (process, url, family, scratch):
@@ -85,7 +85,7 @@ def test_it_answers_on_loopback_and_a_signal_leaves_nothing_behind(release):
     assert sorted(release.rglob("*")) == files
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_it_fails_and_cleans_up_when_triton_is_killed(release):
     with serving(release) as (process, _, family, scratch):
         next(child for child in family if child.name() == "tritonserver").kill()

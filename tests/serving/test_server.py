@@ -9,18 +9,18 @@ import psutil
 import pytest
 from tritonclient.utils import InferenceServerException
 
+from enginesmith.engine.runtime import Request
 from enginesmith.errors import StageError
 from enginesmith.model.tokens import load_tokens
 from enginesmith.serving.repository import task_id, write_template
 from enginesmith.serving.server import RequestRefused, serve
 from enginesmith.serving.settings import ServingSettings
 from enginesmith.toolchains.embedded.runtime import EmbeddedRuntime
-from enginesmith.toolchains.runtime import Request
 from tests.support.engines import build_bundle
 from tests.support.models import write_adapter, write_model
 from tests.support.serving import grpc_stream, open_url, stream
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.integration
 
 ADAPTERS = [f"task{number}" for number in range(8)]
 TEXT, PROMPT, LENGTH = "abc", [1, 68, 69, 70], 24

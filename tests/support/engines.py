@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from enginesmith.engine.info import LoraCapacity
+from enginesmith.engine.runtime import Bundle
 from enginesmith.toolchains import load_toolchain
-from enginesmith.toolchains.engine import LoraCapacity
 from enginesmith.toolchains.interface import BuildJob, EngineRequest
-from enginesmith.toolchains.runtime import Bundle
 from enginesmith.toolchains.settings import ToolchainSettings
 
 

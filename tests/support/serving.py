@@ -34,7 +34,7 @@ def parameters(config):
 
 def described_bundle(root, version="1.2.1", *, dtype="float16", tp_size=1, draft_tp=0, **build):
     """A tensorrt_llm bundle whose engines are only a config.json, with the adapter `support`."""
-    from enginesmith.toolchains.runtime import Bundle
+    from enginesmith.engine.runtime import Bundle
 
     def describe(folder, tp_size, **changes):
         model = {"dtype": dtype, "vocab_size": 260, "hidden_size": 64, "num_hidden_layers": 2}

@@ -1,14 +1,14 @@
 """Plans and builds engines through the toolchain alone, without Prefect or a store."""
 
 from enginesmith.checkpoint import convert_checkpoint
+from enginesmith.engine.info import LoraCapacity
+from enginesmith.engine.runtime import Bundle
 from enginesmith.lora import convert_adapter
 from enginesmith.lora.spec import read_adapter
 from enginesmith.model.config import read_model
 from enginesmith.model.spec import ModelSpec
 from enginesmith.toolchains import load_toolchain
-from enginesmith.toolchains.engine import LoraCapacity
 from enginesmith.toolchains.interface import BuildJob, ConvertJob, EngineRequest
-from enginesmith.toolchains.runtime import Bundle
 from enginesmith.toolchains.settings import ToolchainSettings
 from tests.support.pipeline import write_recipe
 

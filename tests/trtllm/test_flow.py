@@ -16,7 +16,7 @@ from tests.support.models import write_adapter
 from tests.support.pipeline import planned, run_build
 from tests.trtllm.support import NEW, OLD, toolchain, trtllm_recipe
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("prefect_server")]
+pytestmark = [pytest.mark.system, pytest.mark.usefixtures("prefect_server")]
 
 ENGINE_RUNTIMES = ["python", "cpp", "executor"]
 

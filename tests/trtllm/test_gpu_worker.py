@@ -17,7 +17,7 @@ from tests.support.models import ALL_SEVEN, write_adapter, write_model
 from tests.support.pipeline import run_build
 from tests.trtllm.support import trtllm_recipe
 
-pytestmark = [pytest.mark.trtllm, pytest.mark.slow, pytest.mark.timeout(3600)]
+pytestmark = [pytest.mark.trtllm, pytest.mark.system, pytest.mark.timeout(3600)]
 
 NO_WORKER = pytest.mark.skip("needs a GPU worker: ENGINESMITH_TRTLLM_PYTHONS names no TensorRT-LLM")
 WIDTHS = {"hidden_size": 512, "intermediate_size": 1024}  # heads of 64, which every kernel has

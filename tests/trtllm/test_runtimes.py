@@ -8,13 +8,14 @@ from functools import cache
 import psutil
 import pytest
 
-from enginesmith.toolchains.runtime import Request
+from enginesmith.engine.runtime import Request
+from enginesmith.runtimes import load_runtime, offered_runtimes
 from enginesmith.toolchains.trtllm.environment import SCRIPTS
 from tests.support.models import write_adapter, write_model
 from tests.trtllm.standin import compile_libraries
 from tests.trtllm.support import NEW, OLD, build_bundle, toolchain
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.integration
 
 PROMPT = (1, 40, 77, 120, 9, 200, 31)
 FLAGS = {"max_batch_size": 4, "max_input_len": 32, "max_seq_len": 96, "max_num_tokens": 64}
@@ -41,7 +42,7 @@ def ask(name="base", prompt=PROMPT, count=12, **fields):
 
 
 def run(name, bundle, batches, workdir, timeout=300):
-    runtime = toolchain(bundle.engine.version).runtime(name)
+    runtime = load_runtime(name, toolchain(bundle.engine.version).target)
     return runtime.run(bundle, batches, workdir / name, timeout)
 
 
@@ -112,7 +113,7 @@ def test_a_request_past_the_limits_is_an_error_and_never_a_shorter_answer(
     name, lora_bundle, tmp_path
 ):
     bundle = lora_bundle(NEW)
-    longest = toolchain().runtime(name).limits(bundle.engine).max_input_len
+    longest = load_runtime(name, toolchain().target).limits(bundle.engine).max_input_len
     assert longest == (32 if name == "python" else 64)
     batches = [[ask("too many", count=90)], [ask("longest", prompt=(5,) * longest, count=2)]]
     too_many, fits = run(name, bundle, batches, tmp_path).answers
@@ -124,9 +125,9 @@ def test_a_request_past_the_limits_is_an_error_and_never_a_shorter_answer(
 @pytest.mark.parametrize("version", [OLD, NEW])
 def test_the_python_runner_of_1_2_is_doubted_with_adapters(version, lora_bundle):
     engine = lora_bundle(version).engine
-    doubts = toolchain(version).runtime("python").doubts(engine)
+    doubts = load_runtime("python", toolchain(version).target).doubts(engine)
     assert any("may not split an adapter" in doubt for doubt in doubts) == (version == NEW)
-    assert not toolchain(version).runtime("cpp").doubts(engine)
+    assert not load_runtime("cpp", toolchain(version).target).doubts(engine)
 
 
 def test_a_batch_too_big_for_one_call_is_split(lora_bundle, tmp_path):
@@ -172,7 +173,7 @@ def test_a_windowed_speculative_engine_with_only_reserved_lora_room_runs(
     flags = FLAGS | {"lora_target_modules": ["mlp_gate"]}
     bundle = build_bundle(tmp_path / "bundle", model, flags=flags, pp_size=2, draft_tokens=3)
     assert outputs(run(name, bundle, [[ask()]], tmp_path)) == {"base": expected(model)}
-    assert toolchain().runtime(name).limits(bundle.engine).max_seq_len == 96
+    assert load_runtime(name, toolchain().target).limits(bundle.engine).max_seq_len == 96
 
 
 def test_more_adapters_than_the_cpp_runner_caches(new_worker, tiny_model, tmp_path):
@@ -231,8 +232,8 @@ def test_what_a_runtime_lacks_is_recorded(
 
 
 def test_the_pytorch_backend_is_advisory_and_only_in_1_x():
-    assert list(toolchain(OLD).runtimes()) == ENGINE_RUNTIMES
-    backend = toolchain(NEW).runtime("pytorch")
+    assert list(offered_runtimes(toolchain(OLD).target)) == [*ENGINE_RUNTIMES, "triton"]
+    backend = load_runtime("pytorch", toolchain(NEW).target)
     assert (backend.advisory, backend.executes_engine) == (True, False)
 
 

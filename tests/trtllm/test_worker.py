@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
+from enginesmith.engine.info import read_engine
 from enginesmith.errors import InputError, StageError
-from enginesmith.toolchains.engine import read_engine
 from tests.support.models import write_model
 from tests.trtllm.support import NEW, OLD, build_job, toolchain
 

@@ -4,11 +4,11 @@ import contextlib
 import shutil
 from pathlib import Path
 
+from enginesmith.engine.info import read_engine
 from enginesmith.errors import IntegrityError
 from enginesmith.pipeline.job import Job
 from enginesmith.pipeline.plan import Part, stage_key
 from enginesmith.store import Made
-from enginesmith.toolchains.engine import read_engine
 from enginesmith.toolchains.interface import BuildJob
 
 _TIMING_FILE = "timing.cache"

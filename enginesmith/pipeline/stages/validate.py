@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from enginesmith.engine.runtime import Bundle
 from enginesmith.errors import GateError
 from enginesmith.gate.job import GateJob
 from enginesmith.gate.report import Report
@@ -16,7 +17,6 @@ from enginesmith.pipeline.progress import passed
 from enginesmith.pipeline.reports import stage_timings, write_staged_report
 from enginesmith.sources.source import Source
 from enginesmith.store import Made, Record
-from enginesmith.toolchains.runtime import Bundle
 
 
 def validate(job: Job) -> None:

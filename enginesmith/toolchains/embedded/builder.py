@@ -13,6 +13,7 @@ from typing import Any
 
 from filelock import FileLock
 
+from enginesmith.engine.info import Limits
 from enginesmith.errors import InputError, StageError
 from enginesmith.files import link_or_copy, read_json, write_atomically, write_json
 from enginesmith.hashing import digest_file, key_of
@@ -21,7 +22,6 @@ from enginesmith.processes import run_process
 from enginesmith.settings import load_settings
 from enginesmith.toolchains.embedded.config import FORMAT_VERSION, Shape, read_config
 from enginesmith.toolchains.embedded.native import compiler_environment
-from enginesmith.toolchains.engine import Limits
 
 logger = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from enginesmith.engine.info import Limits, LoraCapacity, read_engine
 from enginesmith.errors import InputError
 from enginesmith.files import read_json
-from enginesmith.toolchains.engine import Limits, LoraCapacity, read_engine
 
 FORMAT_VERSION = 1
 """Raise it when the blocks' inputs or meaning change: engines' keys hold it."""

@@ -4,10 +4,10 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from enginesmith.engine.runtime import Answer, Batch, Bundle, Recording, Request, Runtime
 from enginesmith.errors import EnginesmithError, InputError
 from enginesmith.lora.packed import read_packed
 from enginesmith.toolchains.embedded.session import Completion, EngineSession, Generation
-from enginesmith.toolchains.runtime import Answer, Batch, Bundle, Recording, Request, Runtime
 
 _LOG_CHARACTERS = 16_000
 

@@ -17,7 +17,6 @@ from enginesmith.toolchains.embedded.builder import build_engine, torch_build
 from enginesmith.toolchains.embedded.native import find_compiler
 from enginesmith.toolchains.embedded.planning import plan_engine
 from enginesmith.toolchains.interface import BuildJob, EnginePlan, EngineRequest, Toolchain
-from enginesmith.toolchains.runtime import Runtime
 from enginesmith.toolchains.settings import ToolchainSettings
 
 _INSTALL = "Install enginesmith with its pipeline extra: pip install 'enginesmith[pipeline]'."
@@ -70,11 +69,6 @@ class EmbeddedToolchain(Toolchain):
         build_engine(
             job.checkpoint_dir, job.out, job.plan.flags, self.target, job.scratch, job.fresh
         )
-
-    def runtimes(self) -> dict[str, Runtime]:
-        from enginesmith.toolchains.embedded.runtime import EmbeddedRuntime
-
-        return {"python": EmbeddedRuntime("python", False), "cpp": EmbeddedRuntime("cpp", True)}
 
     def _require(self, present: list[str]) -> None:
         if self.target.gpu not in present:

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from enginesmith.engine.info import LoraCapacity
 from enginesmith.errors import InputError
-from enginesmith.toolchains.engine import LoraCapacity
 from enginesmith.toolchains.flags.meaning import checked_value
 from enginesmith.toolchains.flags.table import EVERY_FLAG
 

@@ -5,9 +5,9 @@ import re
 import shlex
 import shutil
 
+from enginesmith.engine.info import read_engine
 from enginesmith.errors import InputError, StageError
 from enginesmith.processes import Outcome, run_process
-from enginesmith.toolchains.engine import read_engine
 from enginesmith.toolchains.estimates import estimate
 from enginesmith.toolchains.interface import BuildJob
 from enginesmith.toolchains.trtllm.command import differences, fit_to_builder

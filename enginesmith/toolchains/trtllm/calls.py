@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from enginesmith.toolchains.engine import Limits
-from enginesmith.toolchains.runtime import Answer, Batch, Request
+from enginesmith.engine.info import Limits
+from enginesmith.engine.runtime import Answer, Batch, Request
 from enginesmith.toolchains.trtllm.explanations import advice_for
 
 NO_END_ID = -1

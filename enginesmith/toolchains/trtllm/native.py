@@ -10,11 +10,11 @@ from typing import Any
 
 from filelock import FileLock
 
+from enginesmith.engine.runtime import Bundle
 from enginesmith.errors import InputError, StageError
 from enginesmith.hashing import key_of
 from enginesmith.processes import run_process
 from enginesmith.settings import load_settings
-from enginesmith.toolchains.runtime import Bundle
 from enginesmith.toolchains.trtllm.environment import (
     LIBRARIES,
     SCRIPTS,

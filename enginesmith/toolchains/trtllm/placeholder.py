@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
+from enginesmith.engine.info import EngineInfo
 from enginesmith.errors import InputError
 from enginesmith.files import write_json
 from enginesmith.lora.modules import MODULES, peft_keys
-from enginesmith.toolchains.engine import EngineInfo
 
 
 def write_placeholder(folder: Path, engine: EngineInfo) -> Path:

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from enginesmith.engine.info import EngineInfo, Limits
+from enginesmith.engine.runtime import Batch, Bundle, Recording, Runtime
 from enginesmith.errors import EnginesmithError, InputError
 from enginesmith.files import write_json
 from enginesmith.processes import run_process
-from enginesmith.toolchains.engine import EngineInfo, Limits
-from enginesmith.toolchains.runtime import Batch, Bundle, Recording, Runtime
 from enginesmith.toolchains.trtllm import native
 from enginesmith.toolchains.trtllm.calls import (
     answer_from,
@@ -24,14 +24,6 @@ from enginesmith.toolchains.trtllm.placeholder import write_placeholder
 from enginesmith.toolchains.trtllm.versions import series_of
 
 Rows = list[list[dict[str, Any]]]
-
-
-def offered_runtimes(version: str) -> dict[str, Runtime]:
-    kinds: list[type[PythonRunner | CppRunner | NativeExecutor | PytorchBackend]]
-    kinds = [PythonRunner, CppRunner, NativeExecutor]
-    if series_of(version) >= (1, 0):
-        kinds.append(PytorchBackend)
-    return {kind.name: kind(version) for kind in kinds}
 
 
 class _Subprocess(Runtime):

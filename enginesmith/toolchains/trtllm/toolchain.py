@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from enginesmith.engine.info import Limits
 from enginesmith.errors import InputError, did_you_mean
 from enginesmith.machine import GPUS, Target
 from enginesmith.model.config import check_layout
-from enginesmith.toolchains.engine import Limits
 from enginesmith.toolchains.interface import (
     BuildJob,
     ConvertJob,
@@ -13,7 +13,6 @@ from enginesmith.toolchains.interface import (
     EngineRequest,
     Toolchain,
 )
-from enginesmith.toolchains.runtime import Runtime
 from enginesmith.toolchains.settings import ToolchainSettings
 from enginesmith.toolchains.trtllm.builder import build_engine
 from enginesmith.toolchains.trtllm.checks import check
@@ -23,7 +22,6 @@ from enginesmith.toolchains.trtllm.defects import check_version
 from enginesmith.toolchains.trtllm.environment import Installation, probe
 from enginesmith.toolchains.trtllm.launch import mpi_prefix
 from enginesmith.toolchains.trtllm.resolution import resolve
-from enginesmith.toolchains.trtllm.runtimes import offered_runtimes
 from enginesmith.toolchains.trtllm.versions import series_of, supported_version
 
 _UNDECLARED = "any GPU"
@@ -80,9 +78,6 @@ class TrtllmToolchain(Toolchain):
     def build(self, job: BuildJob) -> None:
         ranks = job.request.tp_size * job.request.pp_size
         build_engine(job, self._installation(1, may_use=ranks))
-
-    def runtimes(self) -> dict[str, Runtime]:
-        return offered_runtimes(self.target.version)
 
     def _installation(self, gpus_needed: int, may_use: int = 1) -> Installation:
         installed = probe(self.target.version)

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from enginesmith.engine.info import EngineInfo, Limits, read_engine
+from enginesmith.engine.runtime import Bundle
 from enginesmith.errors import InputError
 from enginesmith.files import read_json
 from enginesmith.gate.job import GateJob
@@ -20,10 +22,9 @@ from enginesmith.model.tokens import VOCABULARY_FILES
 from enginesmith.model.weights import check_weight_files
 from enginesmith.pipeline.bundle import assemble_bundle
 from enginesmith.registry.manifest import TRITON_FOLDER
+from enginesmith.runtimes import load_runtime
 from enginesmith.sources import local_copy
 from enginesmith.toolchains import load_toolchain
-from enginesmith.toolchains.engine import EngineInfo, Limits, read_engine
-from enginesmith.toolchains.runtime import Bundle
 from enginesmith.toolchains.settings import ToolchainSettings
 
 log = logging.getLogger(__name__)
@@ -61,7 +62,7 @@ def validate_folder(
     toolchain = load_toolchain(
         ToolchainSettings(name=engine.toolchain, version=None if is_embedded else engine.version)
     )
-    runtimes = [toolchain.runtime(name) for name in settings.runtimes]
+    runtimes = [load_runtime(name, toolchain.target) for name in settings.runtimes]
     for doubt in (doubt for runtime in runtimes for doubt in runtime.doubts(engine)):
         log.warning("warning: %s", doubt)
     if not is_embedded:

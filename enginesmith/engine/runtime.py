@@ -1,0 +1,125 @@
+"""The one interface of every runtime. Runtimes only record; the gate judges."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+from enginesmith.engine.info import EngineInfo, Limits, read_engine
+from enginesmith.values import Value
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """A folder laid out like a fetched release. Its entries may be links."""
+
+    root: Path
+    model_dir: Path | None = None
+    """The original Hugging Face model, for runtimes that load it instead of the engine."""
+
+    @property
+    def engine_dir(self) -> Path:
+        return self.root / "engine"
+
+    @property
+    def tokenizer_dir(self) -> Path:
+        """Also holds the model's config.json, even where there is no tokenizer."""
+        return self.root / "tokenizer"
+
+    @property
+    def draft_dir(self) -> Path | None:
+        """The draft model's engine."""
+        return self.root / "draft" if (self.root / "draft").is_dir() else None
+
+    @property
+    def triton_template_dir(self) -> Path:
+        """The Triton repository before its paths are filled in."""
+        return self.root / "triton-template"
+
+    @property
+    def adapters(self) -> dict[str, Path]:
+        """Each folder holds the packed arrays and the PEFT files regenerated from them."""
+        return {path.name: path for path in sorted((self.root / "adapters").glob("*"))}
+
+    @cached_property
+    def engine(self) -> EngineInfo:
+        return read_engine(self.engine_dir)
+
+
+class Request(Value):
+    """One greedy generation."""
+
+    id: str
+    prompt_ids: tuple[int, ...]
+    text: str | None = None
+    """What a client would type to get `prompt_ids`. Runtimes that take text send this instead."""
+    max_new_tokens: int
+    end_ids: tuple[int, ...] = ()
+    """Any of these ends the answer. Empty: run to the length."""
+    adapter: str | None = None
+    speculate: bool = False
+
+
+class Answer(Value):
+    id: str
+    prompt_ids: tuple[int, ...] = ()
+    """The ids that the runtime really used."""
+    output_ids: tuple[int, ...] = ()
+    """Without the prompt, padding, or the id that ended it."""
+    finish_reason: Literal["length", "end", "error"]
+    text: str | None = None
+    """From runtimes that answer in text."""
+    error: str | None = None
+    seconds: float | None = None
+    """From submission to the last token."""
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+
+class Recording(Value):
+    runtime: str
+    answers: tuple[Answer, ...] = ()
+    """Those that arrived, also when the runtime died later."""
+    failure: str | None = None
+    """Why it did not start, crashed or timed out."""
+    log: str = ""
+    """The end of its output."""
+    seconds: float | None = None
+    """Spent answering, without loading."""
+    wall_seconds: float = 0
+    """Spent in all, with loading. The gate sets it."""
+    details: dict[str, Any] = {}
+    """Such as the libraries that it loaded."""
+
+
+Batch = Sequence[Request]
+
+
+class Runtime(ABC):
+    name: str
+    executes_engine = True
+    """Whether it runs the built engine. Publishing needs one that does."""
+    advisory = False
+    """Its answers are reported, but never block a release."""
+    takes_text = False
+    speculates = False
+
+    def limits(self, engine: EngineInfo) -> Limits:
+        """What this runtime accepts; `max_input_len` is its longest prompt."""
+        return engine.limits
+
+    def doubts(self, engine: EngineInfo) -> list[str]:
+        """Why it may fail with an engine that other runtimes take."""
+        return []
+
+    @abstractmethod
+    def run(
+        self, bundle: Bundle, batches: Sequence[Batch], workdir: Path, timeout_seconds: float
+    ) -> Recording:
+        """Load once, submit each batch's requests together, and end every process.
+
+        A failure to start, a crash or a timeout is recorded, not raised. Logs go in `workdir`
+        as *.log.
+        """

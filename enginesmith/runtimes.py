@@ -1,0 +1,65 @@
+"""The table of runtimes: which ones can run an engine of each toolchain and version."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from packaging.version import Version
+
+from enginesmith.engine.runtime import Runtime
+from enginesmith.errors import InputError, did_you_mean
+from enginesmith.machine import Target, ToolchainName
+from enginesmith.serving.runtime import TritonRuntime
+from enginesmith.serving.settings import ServingSettings
+from enginesmith.toolchains.embedded.runtime import EmbeddedRuntime
+from enginesmith.toolchains.trtllm import runtimes as trtllm
+
+
+@dataclass(frozen=True)
+class RuntimeEntry:
+    """One runtime of one toolchain."""
+
+    toolchain: ToolchainName
+    name: str
+    create: Callable[[str, ServingSettings], Runtime]
+    """Takes the toolchain's version and the recipe's serving settings."""
+    since: tuple[int, ...] = ()
+    """The first version of the toolchain that has it."""
+
+
+def _triton(_version: str, serving: ServingSettings) -> Runtime:
+    return TritonRuntime(serving.chunked_context)
+
+
+RUNTIMES = (
+    RuntimeEntry("torch", "python", lambda *_: EmbeddedRuntime("python", compiled=False)),
+    RuntimeEntry("torch", "cpp", lambda *_: EmbeddedRuntime("cpp", compiled=True)),
+    RuntimeEntry("torch", "triton", _triton),
+    RuntimeEntry("tensorrt_llm", "python", lambda version, _: trtllm.PythonRunner(version)),
+    RuntimeEntry("tensorrt_llm", "cpp", lambda version, _: trtllm.CppRunner(version)),
+    RuntimeEntry("tensorrt_llm", "executor", lambda version, _: trtllm.NativeExecutor(version)),
+    RuntimeEntry(
+        "tensorrt_llm", "pytorch", lambda version, _: trtllm.PytorchBackend(version), (1,)
+    ),
+    RuntimeEntry("tensorrt_llm", "triton", _triton),
+)
+
+
+def offered_runtimes(target: Target) -> dict[str, RuntimeEntry]:
+    """Return the rows of the table that apply to a target, by the runtime's name."""
+    return {
+        entry.name: entry
+        for entry in RUNTIMES
+        if entry.toolchain == target.toolchain
+        and (not entry.since or Version(target.version).release >= entry.since)
+    }
+
+
+def load_runtime(name: str, target: Target, serving: ServingSettings | None = None) -> Runtime:
+    """Return the named runtime for a target, or refuse a name that the target does not have."""
+    offered = offered_runtimes(target)
+    if name not in offered:
+        raise InputError(
+            f"{target.toolchain} {target.version} has no runtime '{name}'."
+            + did_you_mean(name, offered)
+        )
+    return offered[name].create(target.version, serving or ServingSettings())
