@@ -68,6 +68,9 @@ class Answer(Value):
     """The ids that the runtime really used."""
     output_ids: tuple[int, ...] = ()
     """Without the prompt, padding, or the id that ended it."""
+    log_probs: tuple[float | None, ...] = ()
+    """The natural logarithm of each output id's probability, over the whole vocabulary at
+    temperature 1. It is None where a value is missing, and empty if the runtime gives none."""
     finish_reason: Literal["length", "end", "error"]
     text: str | None = None
     """From runtimes that answer in text."""
@@ -105,6 +108,14 @@ class Runtime(ABC):
     """Its answers are reported, but never block a release."""
     takes_text = False
     speculates = False
+
+    def installed_version(self) -> str:
+        """Return the version of the software on this machine that would answer the requests.
+
+        A verdict is only reused under the same one. Empty means that the engine's own version
+        says it all, or that the runtime is not installed.
+        """
+        return ""
 
     def limits(self, engine: EngineInfo) -> Limits:
         """What this runtime accepts; `max_input_len` is its longest prompt."""
