@@ -1,6 +1,6 @@
 """Reading files as people save them, and writing so that nothing is left half-done."""
 
-import codecs
+import io
 import json
 import os
 import shutil
@@ -16,8 +16,8 @@ MAX_CONFIG_BYTES = 16 << 20
 LFS_POINTER = b"version https://git-lfs"
 
 
-def read_text(path: Path, max_bytes: int = MAX_CONFIG_BYTES) -> str:
-    """A user's text file: UTF-8 with or without a BOM, or UTF-16 with one; any line ending."""
+def read_bytes(path: Path, max_bytes: int = MAX_CONFIG_BYTES) -> bytes:
+    """The content of a user's file, or an error that says why it cannot be had."""
     try:
         with path.open("rb") as file:
             data = file.read(max_bytes + 1)
@@ -27,19 +27,25 @@ def read_text(path: Path, max_bytes: int = MAX_CONFIG_BYTES) -> str:
         raise InputError(f"{path} is over the limit of {max_bytes:,} bytes. Check the path.")
     if data.startswith(LFS_POINTER):
         raise InputError(f"{path} is a git-lfs pointer, not the file. Run `git lfs pull`.")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data
+
+
+def read_text(path: Path, max_bytes: int = MAX_CONFIG_BYTES) -> str:
+    """A user's text file, in UTF-8, UTF-16 or UTF-32, with its line endings made plain."""
+    data = read_bytes(path, max_bytes)
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+    except UnicodeError as error:
+        line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
         raise InputError(f"{path}, line {line}, is not UTF-8. Save the file as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json(path: Path, max_bytes: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
     """A user's JSON file that holds one object."""
     try:
-        value = json.loads(read_text(path, max_bytes))
+        value = json.loads(read_bytes(path, max_bytes))
+    except UnicodeError:
+        raise InputError(f"{path} is not UTF-8. Save the file as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}. Repair or replace it.") from None
     if not isinstance(value, dict):

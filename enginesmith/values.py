@@ -1,7 +1,7 @@
 """Base classes and small types shared by recipes and stored documents."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -10,6 +10,10 @@ from enginesmith.errors import InputError, did_you_mean
 Dtype = Literal["float16", "bfloat16", "float32"]
 DTYPE_BYTES: dict[str, int] = {"float16": 2, "bfloat16": 2, "float32": 4}
 LONGEST_WAIT_SECONDS = 1_000_000  # poll() overflows a little above twice this
+MAX_TOKENS = 1 << 24  # the longest context of any open model is 10 million
+MAX_BATCH_SIZE = 1 << 16
+
+T = TypeVar("T")
 
 _NAME = re.compile(r"[a-z0-9][a-z0-9._-]{0,99}")
 
@@ -64,5 +68,15 @@ def _not_a_boolean(value: Any) -> Any:
     return value
 
 
+def _listed(value: Any) -> Any:
+    if isinstance(value, str):
+        return value.replace(",", " ").split()
+    return [value] if isinstance(value, int) else value
+
+
 Name = Annotated[str, AfterValidator(_valid_name)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_boolean)]
+Tokens = Annotated[Count, Field(le=MAX_TOKENS)]
+BatchSize = Annotated[Count, Field(le=MAX_BATCH_SIZE)]
+OneOrMore = Annotated[tuple[T, ...], BeforeValidator(_listed)]
+"""A list of words or numbers, which may be written without its brackets."""

@@ -58,8 +58,8 @@ def validate(
 ) -> None:
     """Check that an engine answers like the original model, and say why if it does not."""
     from enginesmith.gate.render import terminal, write_report
-    from enginesmith.gate.settings import read_prompts
     from enginesmith.pipeline.standalone import Originals, validate_folder
+    from enginesmith.prompts import read_prompts
 
     settings = _settings(
         runtimes=runtime or None,

@@ -1,8 +1,6 @@
 """The recipe's `validate` section."""
 
-import json
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
@@ -10,27 +8,25 @@ from pydantic import Field, field_validator
 from enginesmith.engine.info import EngineInfo, Limits
 from enginesmith.engine.runtime import Runtime
 from enginesmith.errors import InputError
-from enginesmith.files import read_text
-from enginesmith.values import LONGEST_WAIT_SECONDS, Count, Section
+from enginesmith.prompts import Prompts
+from enginesmith.values import LONGEST_WAIT_SECONDS, BatchSize, Count, OneOrMore, Section, Tokens
 
 # Part of every verdict's key. Raise it with any change to the suite or the rules.
 JUDGE_VERSION = 1
 
-Prompt = str | tuple[int, ...]
-
 
 class GateSettings(Section):
-    runtimes: tuple[str, ...] = Field(default=("python", "cpp"), min_length=1)
-    prompts: tuple[Prompt, ...] = ()
+    runtimes: OneOrMore[str] = Field(default=("python", "cpp"), min_length=1)
+    prompts: Prompts = ()
     """Text, sent as it is, or token ids. Added to the suite."""
     prompts_file: str | None = None
-    """More prompts, from a text or JSON Lines file. Planning moves them into `prompts`."""
+    """More prompts, from a text, JSON or CSV file. Planning moves them into `prompts`."""
     suite: Literal["standard", "none"] = "standard"
-    max_new_tokens: Count = 32
-    long_prompt_tokens: Count = 4096
+    max_new_tokens: Tokens = 32
+    long_prompt_tokens: Tokens = 4096
     """The long prompt has this length, or the longest that the runtime takes."""
-    long_generation_tokens: Count = 128
-    max_batch_size: Count = 8
+    long_generation_tokens: Tokens = 128
+    max_batch_size: BatchSize = 8
     tolerance: Annotated[float, Field(ge=0.5, le=10)] = 1.0
     """Multiplies the measured noise floor, and with it every limit."""
     timeout_seconds: Annotated[Count, Field(le=LONGEST_WAIT_SECONDS)] = 1800
@@ -40,55 +36,6 @@ class GateSettings(Section):
     @classmethod
     def _each_once(cls, names: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(dict.fromkeys(names))
-
-    @field_validator("prompts", mode="before")
-    @classmethod
-    def _valid_prompts(cls, prompts: Any) -> Any:
-        if not isinstance(prompts, list | tuple):
-            raise ValueError('expected a list of prompts, such as ["is sky blue?", [1, 17, 42]]')
-        return [_prompt(prompt) for prompt in prompts]
-
-
-def _prompt(value: Any) -> Prompt:
-    if isinstance(value, str) and value:
-        try:
-            value.encode()
-        except UnicodeEncodeError:
-            raise ValueError(f"the prompt {value!a:.60} is not valid Unicode") from None
-        return value
-    is_list = isinstance(value, list | tuple) and value
-    if is_list and all(type(id_) is int and id_ >= 0 for id_ in value):
-        return tuple(value)
-    raise ValueError(
-        f"{value!r:.60} is not a prompt. Give quoted text or a list of token ids, and not empty"
-    )
-
-
-def read_prompts(path: Path) -> tuple[Prompt, ...]:
-    """One prompt a line. In a .jsonl file: a string, a list of ids, or an object holding one."""
-    is_json = path.suffix.lower() in (".jsonl", ".ndjson")
-    prompts = []
-    for number, line in enumerate(read_text(path).split("\n"), start=1):
-        if not line.strip():
-            continue
-        try:
-            prompts.append(_json_prompt(line) if is_json else line)
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{path}, line {number}: {error}. Repair the line.") from None
-    if not prompts:
-        raise InputError(f"{path} holds no prompts. Write one on each line.")
-    return tuple(prompts)
-
-
-def _json_prompt(line: str) -> Prompt:
-    value = json.loads(line)
-    if not isinstance(value, dict):
-        return _prompt(value)
-    keys = ("prompt", "text", "input_ids")
-    for key in keys:
-        if key in value:
-            return _prompt(value[key])
-    raise ValueError(f"the object has none of the keys {', '.join(keys)}")
 
 
 def tightest_limits(runtimes: Iterable[Runtime], engine: EngineInfo) -> Limits:

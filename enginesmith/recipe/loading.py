@@ -8,7 +8,7 @@ from pydantic_core import ErrorDetails
 
 from enginesmith.errors import InputError
 from enginesmith.files import read_text
-from enginesmith.gate.settings import read_prompts
+from enginesmith.prompts import read_prompts
 from enginesmith.recipe.parsing import MAX_RECIPE_BYTES, parse_yaml
 from enginesmith.recipe.schema import Recipe
 

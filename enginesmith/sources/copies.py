@@ -1,14 +1,13 @@
 """Sources for commands that take one directly, without a recipe."""
 
 import atexit
-import codecs
 import shutil
 import tempfile
 from pathlib import Path
 
+from enginesmith.errors import InputError
+from enginesmith.files import read_text
 from enginesmith.sources.locations import Kind, Reference
-
-_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 def local_copy(
@@ -37,11 +36,8 @@ def _is_clean(folder: Path, kind: Kind) -> bool:
     # transformers silently applies an adapter that it finds in a model's folder.
     if kind == "model" and (folder / "adapter_config.json").exists():
         return False
-    try:
-        for path in (*folder.glob("*.json"), *folder.glob("*.jinja")):
-            with path.open("rb") as file:
-                if file.read(3).startswith(_MARKS):
-                    return False
-    except OSError:
+    texts = (*folder.glob("*.json"), *folder.glob("*.jinja"))
+    try:  # transformers and PEFT read plain UTF-8 only
+        return all(read_text(p, p.stat().st_size).encode() == p.read_bytes() for p in texts)
+    except (InputError, OSError):
         return False
-    return True

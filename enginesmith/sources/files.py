@@ -22,7 +22,7 @@ from enginesmith.store import Store
 T = TypeVar("T")
 
 _MAX_SMALL_FILE_BYTES = 256 << 20
-_TEXT_SUFFIXES = (".json", ".jinja")
+_TEXT_FILES = (".json", ".jinja", "merges.txt")
 _PARALLEL_FILES = 8
 
 
@@ -154,10 +154,10 @@ def _renaming(folder: Path, reference: Reference) -> Iterator[None]:
 
 
 def _copy_clean(file: Path, destination: Path) -> None:
-    """transformers and PEFT refuse a byte-order mark."""
+    """Copy a small file. Text is written as plain UTF-8, all that transformers and PEFT read."""
     if file.suffix == ".json":
         read_json(file, _MAX_SMALL_FILE_BYTES)
-    if file.suffix in _TEXT_SUFFIXES or file.name == "merges.txt":
+    if file.name.endswith(_TEXT_FILES):
         destination.write_bytes(read_text(file, _MAX_SMALL_FILE_BYTES).encode())
     else:
         shutil.copyfile(file, destination)
