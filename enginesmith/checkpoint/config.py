@@ -2,19 +2,10 @@
 
 from typing import Any
 
+from enginesmith.model.families import BY_ARCHITECTURE
 from enginesmith.model.spec import ModelSpec
 from enginesmith.values import Dtype
 
-_NO_EXPERTS = {
-    "num_experts": 0,
-    "shared_expert_intermediate_size": 0,
-    "top_k": 0,
-    "sparse_mixer_epsilon": 0.01,
-    "tp_mode": 0,
-    "device_limited_n_group": 0,
-    "device_limited_topk_group": 0,
-    "device_limited_routed_scaling_factor": 1.0,
-}
 _COMMON = {
     "logits_dtype": "float32",
     "position_embedding_type": "rope_gpt_neox",
@@ -35,27 +26,10 @@ _COMMON = {
         "exclude_modules": None,
     },
 }
-_LLAMA = {
-    "moe": {**_NO_EXPERTS, "normalization_mode": None},
-    "residual_mlp": False,
-    "remove_duplicated_kv_heads": False,
-    "fc_after_embed": False,
-    "use_input_layernorm_in_first_layer": True,
-    "use_last_layernorm": True,
-    "layer_idx_offset": 0,
-}
-_QWEN = {
-    "moe": {**_NO_EXPERTS, "normalization_mode": 0},
-    "moe_intermediate_size": 0,
-    "moe_shared_expert_intermediate_size": 0,
-    "num_labels": 1,
-    "seq_length": 8192,
-    "use_logn_attn": False,
-}
 
 
 def checkpoint_config(model: ModelSpec, dtype: Dtype, tp_size: int, pp_size: int) -> dict[str, Any]:
-    is_qwen = model.family in ("qwen2", "qwen3")
+    """The contents of config.json, for a model of one of enginesmith's own families."""
     return {
         "architecture": model.architecture,
         "dtype": dtype,
@@ -87,5 +61,5 @@ def checkpoint_config(model: ModelSpec, dtype: Dtype, tp_size: int, pp_size: int
             "moe_ep_size": 1,
         },
         **_COMMON,
-        **({**_QWEN, "qwen_type": model.family} if is_qwen else _LLAMA),
+        **BY_ARCHITECTURE[model.architecture].checkpoint,
     }

@@ -16,6 +16,7 @@ from enginesmith.errors import InputError, StageError
 from enginesmith.files import write_json
 from enginesmith.hashing import FileDigest, digest_file
 from enginesmith.model.config import check_layout, read_model
+from enginesmith.model.families import FAMILY_NAMES
 from enginesmith.model.spec import ModelSpec
 from enginesmith.values import Dtype
 
@@ -78,8 +79,8 @@ def read_convertible(model_dir: Path) -> ModelSpec:
     model = read_model(model_dir)
     if model.family is None:
         raise InputError(
-            f"The model is a {model.architecture}, and this converter reads Llama, Mistral, Qwen2 "
-            "and Qwen3. Build it from a recipe with the tensorrt_llm toolchain."
+            f"The model is a {model.architecture}, and this converter reads {FAMILY_NAMES}. "
+            "Build it from a recipe with the tensorrt_llm toolchain."
         )
     return model
 

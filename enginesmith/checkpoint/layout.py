@@ -74,7 +74,7 @@ def _layer_tensors(model: ModelSpec) -> dict[str, list[Source]]:
         "mlp.gate": [Source("mlp.up_proj", (inner, hidden), Split.ROWS)],
         "mlp.proj": [Source("mlp.down_proj", (hidden, inner), Split.COLUMNS)],
     }
-    if model.family == "qwen3":
+    if model.qk_norm:
         modules["attention.q_layernorm"] = [Source("self_attn.q_norm", (head,))]
         modules["attention.k_layernorm"] = [Source("self_attn.k_norm", (head,))]
     has_bias = {

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from enginesmith.model.families import Family
 from enginesmith.model.fields import Fields
-from enginesmith.model.spec import Family
 
 # The kinds that TensorRT-LLM computes as transformers does, with their parameters.
 ROPE_SCALINGS = {
@@ -14,7 +14,6 @@ ROPE_SCALINGS = {
 }
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
 _COMMON_ROPE_KEYS = {"type", "rope_type", "rope_theta", "partial_rotary_factor", _ORIGINAL_LENGTH}
-_DEFAULT_WINDOW = 4096
 
 Rope = tuple[float, dict[str, Any] | None]
 
@@ -80,22 +79,20 @@ def _read_rope(config: Fields, name: str, max_positions: int) -> Rope:
     return base, {**scaling, _ORIGINAL_LENGTH: original, "rope_type": kind}
 
 
-def read_window(config: Fields, family: Family, layers: int, max_positions: int) -> int | None:
-    """The attention window, which all layers must share."""
-    if config.values.get("sliding_window", None if family == "llama" else _DEFAULT_WINDOW) is None:
-        return None
-    if family.startswith("qwen") and not config.flag("use_sliding_window"):
-        return None
-    if family == "llama" and config.get("use_sliding_window") is False:
-        return None
-    window = config.count("sliding_window", _DEFAULT_WINDOW)
-    if window >= max_positions:
-        return None
-    if family == "llama":
+def read_windows(config: Fields, family: Family, layers: int, context: int) -> tuple[int, ...]:
+    """Each layer's attention window, which all layers must share. Empty if there is none."""
+    is_opt_in = family.windows == "from max_window_layers"
+    is_off = family.windows != "every layer" and not config.get("use_sliding_window", not is_opt_in)
+    if is_off or config.get("sliding_window") is None:
+        return ()
+    window = config.count("sliding_window")
+    if window >= context:
+        return ()
+    if family.windows == "no layer":
         raise config.refusal(
             "sliding_window",
-            "Llama attends to the whole context. Remove the field or, if the model was trained "
-            "with a window, set model_type to mistral.",
+            f"{family.label} attends to the whole context. Remove the field or, if the model was "
+            "trained with a window, set model_type to mistral.",
         )
     field, sliding = _sliding_layers(config, family, layers)
     if 0 < sliding < layers:
@@ -105,7 +102,7 @@ def read_window(config: Fields, family: Family, layers: int, max_positions: int)
             f"has one window for all. Set max_position_embeddings to {window}, within which the "
             "window has no effect.",
         )
-    return window if sliding else None
+    return (window,) * sliding
 
 
 def _sliding_layers(config: Fields, family: Family, layers: int) -> tuple[str, int]:
@@ -115,6 +112,6 @@ def _sliding_layers(config: Fields, family: Family, layers: int) -> tuple[str, i
                 "layer_types", f"full_attention or sliding_attention for each of {layers} layers"
             )
         return "layer_types", kinds.count("sliding_attention")
-    if family == "mistral" or config.get("max_window_layers") == 0:
+    if family.windows == "every layer" or config.get("max_window_layers") == 0:
         return "sliding_window", layers
     return "max_window_layers", max(0, layers - config.count("max_window_layers", 28))

@@ -6,28 +6,14 @@ from typing import Any, cast
 
 from enginesmith.errors import InputError, did_you_mean
 from enginesmith.files import read_json
-from enginesmith.model.attention import older_rope_keys, read_rope, read_window
+from enginesmith.model.attention import older_rope_keys, read_rope, read_windows
+from enginesmith.model.families import BY_ARCHITECTURE, FAMILIES
 from enginesmith.model.fields import Fields
-from enginesmith.model.spec import Family, ModelSpec
+from enginesmith.model.spec import ModelSpec
 from enginesmith.values import DTYPE_BYTES, Dtype
 
 MAX_LAYERS = 1024
 MAX_HEADS = 4096
-
-ARCHITECTURES: dict[Family, str] = {
-    "llama": "LlamaForCausalLM",
-    "mistral": "MistralForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-}
-
-# What transformers assumes for a missing key; where there is none, it derives the value.
-_DEFAULTS: dict[Family, dict[str, int]] = {
-    "llama": {"max_position_embeddings": 2048},
-    "mistral": {"max_position_embeddings": 131072, "num_key_value_heads": 8},
-    "qwen2": {"max_position_embeddings": 32768, "num_key_value_heads": 32},
-    "qwen3": {"max_position_embeddings": 32768, "num_key_value_heads": 32, "head_dim": 128},
-}
 
 # Fields of related architectures that change the arithmetic, each with its harmless value.
 _FOREIGN_FIELDS: dict[str, Any] = {
@@ -82,8 +68,8 @@ def read_model(folder: Path) -> ModelSpec:
         )
     model_type = config.text("model_type")
     declared = config.texts("architectures")
-    known = {name.lower() for name in ARCHITECTURES.values()}
-    is_ours = model_type in ARCHITECTURES and (not declared or declared[0].lower() in known)
+    known = {name.lower() for name in BY_ARCHITECTURE}
+    is_ours = model_type in FAMILIES and (not declared or declared[0].lower() in known)
     _refuse_remote_code(config, model_type)
     if quantization := config.section("quantization_config").values:
         raise InputError(
@@ -93,7 +79,7 @@ def read_model(folder: Path) -> ModelSpec:
         )
     if not is_ours:
         return _read_other(config, declared[0] if declared else model_type)
-    return _read_family(config, cast(Family, model_type))
+    return _read_family(config, model_type)
 
 
 def _refuse_remote_code(config: Fields, model_type: str) -> None:
@@ -104,7 +90,7 @@ def _refuse_remote_code(config: Fields, model_type: str) -> None:
     transformers = find_spec("transformers")
     folders = (transformers and transformers.submodule_search_locations) or ()
     built_in = {path.name for folder in folders for path in Path(folder).glob("models/*")}
-    if model_type in ARCHITECTURES or model_type.replace("-", "_") not in built_in:
+    if model_type in FAMILIES or model_type.replace("-", "_") not in built_in:
         raise config.refusal(
             "auto_map",
             "The model is defined by its repository's code, which enginesmith never runs. If it "
@@ -112,21 +98,20 @@ def _refuse_remote_code(config: Fields, model_type: str) -> None:
         )
 
 
-def _read_family(config: Fields, family: Family) -> ModelSpec:
-    config = Fields(_DEFAULTS[family] | config.values, config.origin)
+def _read_family(config: Fields, model_type: str) -> ModelSpec:
+    family = FAMILIES[model_type]
+    config = Fields(family.defaults | config.values, config.origin)
     for name, harmless in _FOREIGN_FIELDS.items():
         if config.get(name, harmless) != harmless:
             raise config.refusal(
                 name,
-                f"That changes the arithmetic, and {ARCHITECTURES[family]} does not apply it. "
+                f"That changes the arithmetic, and {family.architecture} does not apply it. "
                 "Remove the field if it is a leftover; otherwise this model cannot be converted.",
             )
     if config.text("hidden_act", "silu") not in ("silu", "swish"):
         raise config.refusal("hidden_act", "Only silu is supported. Use another model.")
-    if family == "qwen3" and config.flag("attention_bias"):
-        raise config.refusal(
-            "attention_bias", "TensorRT-LLM's Qwen has no bias on o_proj. Use another model."
-        )
+    for name in filter(config.flag, family.refused):
+        raise config.refusal(name, f"{family.refused[name]} Use another model.")
     sizes = _read_sizes(config)
     if sizes["num_heads"] % sizes["num_kv_heads"]:
         raise config.expected("num_key_value_heads", f"a divisor of {sizes['num_heads']} heads")
@@ -136,17 +121,18 @@ def _read_family(config: Fields, family: Family) -> ModelSpec:
             "size. Correct hidden_size, num_attention_heads or head_dim."
         )
     rope_base, rope_scaling = read_rope(config, sizes["max_positions"])
-    attention_bias = family == "llama" and config.flag("attention_bias")
+    biased = {part for part, on in family.biases.items() if on is True or config.flag(str(on))}
     return ModelSpec(
-        architecture=ARCHITECTURES[family],
-        family=family,
+        architecture=family.architecture,
+        family=model_type,
         norm_epsilon=config.number("rms_norm_eps", 1e-6),
         rope_base=rope_base,
         rope_scaling=rope_scaling,
-        sliding_window=read_window(config, family, sizes["num_layers"], sizes["max_positions"]),
-        qkv_bias=attention_bias or family == "qwen2",
-        dense_bias=attention_bias,
-        mlp_bias=family == "llama" and config.flag("mlp_bias"),
+        layer_windows=read_windows(config, family, sizes["num_layers"], sizes["max_positions"]),
+        qkv_bias="qkv" in biased,
+        dense_bias="dense" in biased,
+        mlp_bias="mlp" in biased,
+        qk_norm=family.qk_norm,
         **sizes,
     )
 
@@ -164,7 +150,7 @@ def _read_other(outer: Fields, architecture: str) -> ModelSpec:
         )
     config.values.setdefault("intermediate_size", 4 * config.count("hidden_size"))
     config.values.setdefault("max_position_embeddings", 2048)
-    sizes, window = _read_sizes(config), None
+    sizes, window = _read_sizes(config), 0
     if config.get("model_type") in _WINDOW_IN_EVERY_LAYER and config.get("sliding_window"):
         window = config.count("sliding_window")
     return ModelSpec(
@@ -172,7 +158,9 @@ def _read_other(outer: Fields, architecture: str) -> ModelSpec:
         family=None,
         rope_base=config.number("rope_theta", 10000),
         rope_scaling=config.section("rope_scaling").values or None,
-        sliding_window=window if window and window < sizes["max_positions"] else None,
+        layer_windows=(window,) * sizes["num_layers"]
+        if 0 < window < sizes["max_positions"]
+        else (),
         num_experts=config.count("num_experts") if config.get("num_experts") else 0,
         **sizes,
     )

@@ -1,16 +1,16 @@
 """The shape and arithmetic of a model, as read from its config."""
 
-from typing import Any, Literal
+from typing import Any
 
 from enginesmith.values import Value
 
-Family = Literal["llama", "mistral", "qwen2", "qwen3"]
-
 
 class ModelSpec(Value):
+    """What planning, converting and estimating need to know of a model."""
+
     architecture: str
-    family: Family | None
-    """None for an architecture that only TensorRT-LLM's own converter knows."""
+    family: str | None
+    """A key of `FAMILIES`. None where only TensorRT-LLM's own converter knows the model."""
     source_dtype: str | None
     hidden_size: int
     intermediate_size: int
@@ -25,12 +25,25 @@ class ModelSpec(Value):
     norm_epsilon: float = 1e-5
     rope_base: float = 10000
     rope_scaling: dict[str, Any] | None = None
-    sliding_window: int | None = None
-    """Of every layer. None where it is no shorter than the context."""
+    layer_windows: tuple[int | None, ...] = ()
+    """Each layer's attention window, or None for the whole context. Empty if no layer has one."""
     qkv_bias: bool = False
     dense_bias: bool = False
     mlp_bias: bool = False
+    qk_norm: bool = False
     num_experts: int = 0
+
+    @property
+    def sliding_window(self) -> int | None:
+        """The attention window, if every layer has the same one."""
+        return self.layer_windows[0] if len(set(self.layer_windows)) == 1 else None
+
+    @property
+    def original_max_positions(self) -> int | None:
+        """The context that the model had before RoPE scaling lengthened it; None if unscaled."""
+        if not self.rope_scaling:
+            return None
+        return int(self.rope_scaling.get("original_max_position_embeddings") or self.max_positions)
 
     @property
     def parameter_count(self) -> int:

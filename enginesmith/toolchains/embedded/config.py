@@ -7,12 +7,12 @@ from typing import Any
 from enginesmith.engine.info import Limits, LoraCapacity, read_engine
 from enginesmith.errors import InputError
 from enginesmith.files import read_json
+from enginesmith.model.families import BY_ARCHITECTURE
 
 FORMAT_VERSION = 1
 """Raise it when the blocks' inputs or meaning change: engines' keys hold it."""
 BLOCKS = ("attention", "mlp")
 ROPE_TYPES = ("default", "dynamic", "linear", "llama3")
-_ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 _CHECKPOINT_BATCH_SIZE = 8
 
 
@@ -109,6 +109,7 @@ def read_config(folder: Path) -> EngineConfig:
 
 def _read_shape(model: dict[str, Any], path: Path) -> Shape:
     try:
+        family = BY_ARCHITECTURE.get(model["architecture"])
         shape = Shape(
             dtype=model["dtype"],
             tp_size=model["mapping"]["tp_size"],
@@ -125,11 +126,11 @@ def _read_shape(model: dict[str, Any], path: Path) -> Shape:
             rope_base=model["rotary_base"],
             rope_scaling=model.get("rotary_scaling") or {},
             window=model.get("sliding_window"),
-            qk_norm=model.get("qwen_type") == "qwen3",
+            qk_norm=family is not None and family.qk_norm,
         )
         quantization = model.get("quantization") or {}
         covered = {
-            f"the architecture {model['architecture']}": model["architecture"] in _ARCHITECTURES,
+            f"the architecture {model['architecture']}": family is not None,
             f"the activation {model['hidden_act']}": model["hidden_act"] in ("silu", "swish"),
             f"{rope_type(shape.rope_scaling)} RoPE": rope_type(shape.rope_scaling) in ROPE_TYPES,
             "quantized weights": not quantization.get("quant_algo"),

@@ -5,6 +5,7 @@ from typing import Any
 from enginesmith.engine.info import Limits, LoraCapacity
 from enginesmith.errors import InputError
 from enginesmith.lora.modules import BY_NAME
+from enginesmith.model.families import FAMILY_NAMES
 from enginesmith.toolchains.embedded.config import FORMAT_VERSION, context_length
 from enginesmith.toolchains.flags import fit_lora, interpret_flags, read_flags
 from enginesmith.toolchains.flags.table import EVERY_FLAG
@@ -75,7 +76,7 @@ def _check_model(request: EngineRequest) -> None:
         )
     if request.model.family is None:
         raise InputError(
-            "The torch toolchain runs unquantized Llama, Mistral, Qwen2 and Qwen3 models, and this "
+            f"The torch toolchain runs unquantized models of {FAMILY_NAMES}, and this "
             f"{request.model.architecture} is none of them. Set `toolchain` to tensorrt_llm."
         )
 
