@@ -1,9 +1,13 @@
 """A source pinned to exact content, in a form that any worker can be handed."""
 
 import json
+import re
+from collections import defaultdict
 from typing import Any
 
 from enginesmith.hashing import key_of
+from enginesmith.model.config import MAX_LAYERS
+from enginesmith.model.families import PROJECTIONS
 from enginesmith.sources.locations import Reference
 from enginesmith.sources.origin import Entry
 from enginesmith.values import Value
@@ -21,12 +25,31 @@ _UNORDERED = ("target_modules", "exclude_modules")
 
 
 def config_digest(config: dict[str, Any]) -> str:
-    """The same however the file was saved."""
+    """A digest of what a config means, the same however the file was saved."""
     content = {name: value for name, value in config.items() if name not in _NOT_CONTENT}
     for name in _UNORDERED:
         if isinstance(content.get(name), list):  # PEFT writes them from a set
             content[name] = sorted(content[name], key=str)
+    for name in ("rank_pattern", "alpha_pattern"):
+        if isinstance(patterns := content.get(name), dict) and _order_matters(patterns):
+            content[name] = list(patterns.items())
     return key_of(json.dumps(content, sort_keys=True))
+
+
+def _order_matters(patterns: dict[str, Any]) -> bool:
+    """Whether patterns with different values match one module. PEFT then takes the first."""
+    by_value = defaultdict(list)
+    for pattern, value in patterns.items():
+        by_value[str(value)].append(f"(?:{pattern})")
+    if len(by_value) < 2:
+        return False
+    try:
+        endings = [re.compile(rf"(?:.*\.)?(?:{'|'.join(each)})$") for each in by_value.values()]
+    except (re.error, OverflowError, RecursionError):
+        return True
+    paths = [f"model.layers.{n}.{name}" for n in range(MAX_LAYERS) for name in PROJECTIONS]
+    paths += ["model.embed_tokens", "lm_head"]
+    return any(sum(bool(ending.match(path)) for ending in endings) > 1 for path in paths)
 
 
 class Source(Value):

@@ -6,10 +6,12 @@ import shutil
 import pytest
 
 from enginesmith.errors import InputError, StageError
+from enginesmith.hashing import key_of
 from enginesmith.pipeline.folders import source_folder
 from enginesmith.sources import local_copy
 from enginesmith.sources.files import SourceFiles
 from enginesmith.sources.locations import Reference
+from enginesmith.sources.source import config_digest
 from enginesmith.sources.uploaded import upload
 from enginesmith.store import open_store
 from enginesmith.store.s3 import s3_client, split_url
@@ -123,3 +125,21 @@ def test_a_subfolders_own_licence_is_taken(model):
         (model.parent / name).write_text("The repository's")
     paths = identify(model.parent, subfolder=model.name).paths
     assert (paths["LICENSE"], paths["NOTICE"]) == (f"{model.name}/LICENSE", "NOTICE")
+
+
+@pytest.mark.parametrize("field", ["alpha_pattern", "rank_pattern"])
+@pytest.mark.parametrize(
+    ("patterns", "matters"),
+    [
+        ({"layers.0.self_attn.v_proj": 128, "v_proj": 16}, True),
+        ({r"layers\.7\d\..*": 4, "(q|v)_proj": 2}, True),
+        ({"layers.0.self_attn.v_proj": 16, "v_proj": 16, "q_proj": 4}, False),
+        ({"1.mlp.up_proj": 4, "11.mlp.up_proj": 2}, False),
+    ],
+)
+def test_the_order_of_patterns_is_in_the_key_where_it_decides(field, patterns, matters):
+    unordered = key_of(json.dumps({field: patterns}, sort_keys=True))
+    orders = (patterns, dict(reversed(patterns.items())))
+    keys = {config_digest({field: order}) for order in orders}
+    # A store of format 1 may hold either order's arrays under the unordered key.
+    assert len(keys - {unordered}) == (2 if matters else 0)
