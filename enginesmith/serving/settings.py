@@ -1,14 +1,12 @@
 """The recipe's `serving` section, and what it asks of the engine."""
 
-import hashlib
-from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import Field
 
 from enginesmith.errors import InputError
 from enginesmith.machine import Target
-from enginesmith.serving.installation import PINS
+from enginesmith.serving.digest import code_digest as code_digest
 from enginesmith.toolchains.flags import read_flags
 from enginesmith.toolchains.interface import EnginePlan, EngineRequest
 from enginesmith.values import Count, Section
@@ -38,7 +36,6 @@ class ServingSettings(Section):
     """The LoRA cache's share of the GPU memory that remains free."""
 
 
-_MAKERS = ("backend", "configs", "paths", "repository", "signatures")
 _BACKEND_ONLY = (
     "kv_cache_fraction",
     "kv_cache_max_tokens",
@@ -119,13 +116,3 @@ def _check_long_prompts(
             f"{tokens}, without chunked context. Raise max_num_tokens, or set "
             "serving.chunked_context."
         )
-
-
-def code_digest() -> str:
-    """Of the code that a repository holds or is made by, so that changing it makes a release."""
-    here = Path(__file__).parent
-    makers = [here / f"{name}.py" for name in _MAKERS]
-    digest = hashlib.sha256(" ".join(PINS).encode())
-    for path in [*makers, *sorted((here / "models").glob("*.py"))]:
-        digest.update(hashlib.sha256(path.read_bytes()).digest())
-    return digest.hexdigest()
