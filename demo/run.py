@@ -72,16 +72,16 @@ def main() -> None:
         os.environ.pop(name, None)
 
     run("demo.train_adapter", FOLDER / "pirate")
-    if obstacle := serving.available():
-        print(f"Going without Triton: {obstacle}")
-    run("enginesmith", "build", without_triton() if obstacle else RECIPE)
+    if reason := serving.why_unavailable():
+        print(f"Going without Triton: {reason}")
+    run("enginesmith", "build", without_triton() if reason else RECIPE)
     run("enginesmith", "fetch", "smollm2-demo", RELEASE)
 
-    print(f"\nAsking the fetched release{'' if obstacle else ', through Triton'}: {QUESTION}")
+    print(f"\nAsking the fetched release{'' if reason else ', through Triton'}: {QUESTION}")
     prompt = load_tokens(RELEASE / "tokenizer").tokenizer.apply_chat_template(
         [{"role": "user", "content": QUESTION}], add_generation_prompt=True, tokenize=False
     )
-    answers = ask_engine(prompt) if obstacle else ask_triton(prompt)
+    answers = ask_engine(prompt) if reason else ask_triton(prompt)
     for adapter, answer in zip(ADAPTERS, answers, strict=True):
         print(f"  {adapter or 'base'}: {answer.strip()}")
     print(f"\nDone in {time.monotonic() - start:.0f} s. Open {RELEASE / 'report.html'}")

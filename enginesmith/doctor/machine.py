@@ -47,8 +47,8 @@ def require(package: str) -> str:
 
 
 def triton_finding(subject: str, toolchain: ToolchainName) -> Finding:
-    if obstacle := serving.available(toolchain):
-        return missing(subject, obstacle)
+    if reason := serving.why_unavailable(toolchain):
+        return missing(subject, reason)
     return Finding(subject=subject, status="ok", detail="can validate and serve")
 
 

@@ -107,6 +107,8 @@ class Runtime(ABC):
     advisory = False
     """Its answers are reported, but never block a release."""
     takes_text = False
+    serves_repository = False
+    """Whether it runs the Triton repository, which the release must then hold."""
     speculates = False
 
     def installed_version(self) -> str:

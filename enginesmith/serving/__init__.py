@@ -1,10 +1,7 @@
 """Triton: the model repository, its server, and the runtime that validates it."""
 
-from enginesmith.machine import ToolchainName
+from enginesmith.serving.installation import why_unavailable
 
+available = why_unavailable  # the name that it was released under
 
-def available(toolchain: ToolchainName = "torch") -> str | None:
-    """Why this machine cannot run Triton for the toolchain, or None if it can."""
-    from enginesmith.serving.installation import obstacle
-
-    return obstacle(toolchain)
+__all__ = ["available", "why_unavailable"]

@@ -35,7 +35,8 @@ def image_tritonserver() -> Path | None:
     return Path(found).absolute() if found else None
 
 
-def obstacle(toolchain: ToolchainName) -> str | None:
+def why_unavailable(toolchain: ToolchainName = "torch") -> str | None:
+    """Return the reason that this machine cannot run Triton for a toolchain, or None if it can."""
     if toolchain == "tensorrt_llm":
         if image_tritonserver():
             return None
@@ -61,7 +62,7 @@ def obstacle(toolchain: ToolchainName) -> str | None:
 
 def install_triton() -> Path:
     """The folder that holds the pinned wheels. The first caller fills it; others wait."""
-    if reason := obstacle("torch"):
+    if reason := why_unavailable():
         raise InputError(reason)
     versions = "-".join(pin.partition("==")[2] for pin in PINS)
     folder = load_settings().tools_dir / f"triton-{versions}-py{_PYTHON}-{platform.machine()}"

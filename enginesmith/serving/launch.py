@@ -7,7 +7,7 @@ from pathlib import Path
 from enginesmith.engine.info import read_engine
 from enginesmith.engine.runtime import Bundle
 from enginesmith.errors import InputError
-from enginesmith.serving.installation import embedded_triton, image_tritonserver, obstacle
+from enginesmith.serving.installation import embedded_triton, image_tritonserver, why_unavailable
 from enginesmith.toolchains.trtllm.environment import activated, known_pythons
 from enginesmith.toolchains.trtllm.launch import mpi_prefix
 from enginesmith.toolchains.trtllm.versions import exact_version
@@ -51,7 +51,7 @@ def plan_launch(
         return Launch([*command, *options(), "--pinned-memory-pool-byte-size=0"], env)
 
     if not (server := str(image_tritonserver() or "")):
-        raise InputError(obstacle(engine.toolchain))
+        raise InputError(why_unavailable(engine.toolchain))
     # The Python models run in the first python3 on PATH, which should not be enginesmith's.
     python = known_pythons().get(exact_version(engine.version))
     env = activated(python) if python else {}

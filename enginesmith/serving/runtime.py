@@ -23,6 +23,7 @@ _LOG_TAIL_CHARACTERS = 16 << 10
 class TritonRuntime(Runtime):
     name = "triton"
     takes_text = True
+    serves_repository = True
     speculates = True
 
     def __init__(self, chunked_context: bool = False) -> None:

@@ -6,7 +6,6 @@ import shutil
 import pytest
 from rich.console import Console
 
-from enginesmith import serving
 from enginesmith.gate.render import terminal
 from enginesmith.gate.run import GateJob, run_gate
 from enginesmith.gate.settings import GateSettings
@@ -21,7 +20,7 @@ from tests.support.models import write_model
 from tests.support.serving import set_parameter
 
 pytestmark = pytest.mark.system
-needs_triton = pytest.mark.skipif(bool(serving.available()), reason=str(serving.available()))
+needs_triton = pytest.mark.usefixtures("triton_wheel")
 
 runtime = load_toolchain(ToolchainSettings()).runtime
 

@@ -102,7 +102,7 @@ def grpc_stream(address, model, hang_up=False, **arrays):
 
 @pytest.fixture(scope="session")
 def triton_wheel():
-    from enginesmith.serving import available
+    """Fails where Triton cannot be installed, so that a run without it is never green."""
+    from enginesmith.serving.installation import install_triton
 
-    if reason := available():
-        pytest.skip(reason)
+    return install_triton()

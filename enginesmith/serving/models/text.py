@@ -36,6 +36,7 @@ class TextStream:
 
     A token decoded alone can be part of a character, or lose its leading space. So new ids are
     decoded behind those of the previous piece, and wait while the last character is incomplete.
+    NVIDIA's image for TensorRT-LLM 0.16 has tokenizers 0.20, which is too old for `DecodeStream`.
     """
 
     def __init__(self, decode_each: Callable[[list[list[int]]], list[str]]) -> None:
