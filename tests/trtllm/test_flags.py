@@ -1,9 +1,7 @@
 """Reading flags, and the engine key's promise: equal meanings, equal keys, and no others."""
 
+import csv
 import json
-import runpy
-import sys
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -14,10 +12,11 @@ from enginesmith.toolchains.flags import KNOWN_FLAGS, fit_lora, read_flags
 from enginesmith.toolchains.flags.table import flags_of
 from enginesmith.toolchains.trtllm.versions import series_of
 from tests.trtllm.standin import HERE
-from tests.trtllm.support import LLAMA_3B, NEW, OLD, lora, plan
+from tests.trtllm.support import NEW, OLD, lora, plan
 
 COMMANDS = HERE / "site" / "tensorrt_llm" / "commands"
 UPSTREAM = json.loads((COMMANDS / "flags.json").read_text())
+BUILT_SIZES = HERE.parents[1] / "fixtures" / "trtllm-build-sizes.csv"
 seeded = settings(derandomize=True, max_examples=150, deadline=None, database=None)
 versions = st.sampled_from([OLD, "0.18.2", "0.20.0", NEW])
 on_or_off = st.sampled_from(["enable", "disable"])
@@ -159,32 +158,15 @@ def test_the_command_builds_the_engine_that_the_key_describes(flags, version, tp
     assert plan(again, version, tp_size=tp_size).flags == first.flags
 
 
-@pytest.fixture(scope="module")
-def builder():
-    """The stand-in's builder, whose arithmetic was written apart from the plan's."""
-    with pytest.MonkeyPatch.context() as patch:
-        machine = SimpleNamespace(IS_OLD=False, SETTINGS={"flag_changes": {}})
-        patch.setitem(sys.modules, "standin", machine)
-        return runpy.run_path(str(COMMANDS / "build.py"))
-
-
-@seeded
-@given(flags=recipes, draft=st.integers(0, 12))
-def test_sizes_resolve_as_in_the_builder(builder, flags, draft):
-    if draft:
-        needed = ("kv_cache_type", "context_fmha", "remove_input_padding", "use_paged_context_fmha")
-        flags = {name: value for name, value in flags.items() if name not in needed}
-    planned = plan(flags, draft_tokens=draft)
-    sizes = {name: value for name, value in flags.items() if isinstance(value, int | str)}
-    sizes.pop("gather_generation_logits", None)
-    if draft:
-        sizes |= {"max_draft_len": draft, "speculative_decoding_mode": "draft_tokens_external"}
-    for arguments in ([f"--{name}={value}" for name, value in sizes.items()], planned.command[1:]):
-        parsed = builder["parse_arguments"]().parse_args(arguments)
-        built = builder["resolve_sizes"](
-            parsed, {"max_position_embeddings": LLAMA_3B.max_positions}
-        )
-        assert built == {name: planned.flags[name] for name in built}
+def test_sizes_resolve_as_in_the_builder():
+    """The rows are what the size arithmetic of upstream's 0.16.0.dev2024121000 gave when run."""
+    rows = list(csv.DictReader(BUILT_SIZES.read_text().splitlines()))
+    assert len(rows) == 60
+    for row in rows:
+        flags, factor = row.pop("flags"), row.pop("rope_factor")
+        scaling = {"type": "linear", "factor": float(factor)} if factor else None
+        planned = plan(flags, OLD, model={"max_positions": 2049, "rope_scaling": scaling}).flags
+        assert {name: str(planned[name] or "") for name in row} == row, flags
 
 
 # The builder overwrites the first three, and this model or GPU cannot have the others.
