@@ -1,6 +1,7 @@
 """Examines this machine: its hardware, both toolchains, Triton and the store."""
 
 import os
+import shlex
 import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -14,8 +15,8 @@ from enginesmith.settings import load_settings
 from enginesmith.store import layout
 from enginesmith.store.disk import show_size
 from enginesmith.store.locations import open_backend
+from enginesmith.toolchains.compiler import find_compiler
 from enginesmith.toolchains.embedded.builder import torch_build
-from enginesmith.toolchains.embedded.native import find_compiler
 from enginesmith.toolchains.trtllm.command import table_differences
 from enginesmith.toolchains.trtllm.environment import known_pythons, probe
 from enginesmith.toolchains.trtllm.launch import mpi_prefix
@@ -34,7 +35,7 @@ def examine_machine(store: str | None = None) -> list[Finding]:
         attempt("store", lambda: _describe_store(store or settings.store_location)),
         attempt("pipeline", lambda: f"plan and build, with Prefect {require('prefect')}"),
         attempt("torch", lambda: require("torch") and f"{torch_build()}; runtimes python, cpp"),
-        attempt("torch: compiler", find_compiler),
+        attempt("torch: compiler", lambda: shlex.join(find_compiler())),
         triton_finding("torch: triton", "torch"),
         *_tensorrt_llm(),
     ]

@@ -113,7 +113,7 @@ def test_a_worker_refuses_a_target_that_it_is_not(settings, reason):
 def test_a_missing_compiler_is_named_before_any_work(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CXX", raising=False)
-    with pytest.raises(InputError, match=r"needs a C\+\+ compiler.*apt install g\+\+"):
+    with pytest.raises(InputError, match=r"C\+\+ compiler is needed.*apt install g\+\+"):
         load_toolchain(ToolchainSettings()).measure()
 
 

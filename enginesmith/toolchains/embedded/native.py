@@ -1,12 +1,10 @@
-"""The C++ compiler, and the instructions that it may use."""
+"""Holds the C++ compiler to the instructions that the target has."""
 
-import os
 import platform
 import shlex
-import shutil
 from pathlib import Path
 
-from enginesmith.errors import InputError
+from enginesmith.toolchains.compiler import compiler_name, find_compiler
 
 # Each level's -march and torch's vector kernels. Its "avx512" would take in AMX where it finds it.
 _INSTRUCTIONS = {
@@ -25,25 +23,18 @@ exec {compiler} "$@"
 """
 
 
-def find_compiler() -> str:
-    wanted = os.environ.get("CXX") or "g++"
-    if found := shutil.which(wanted):
-        return str(Path(found).absolute())
-    raise InputError(
-        f"The torch toolchain needs a C++ compiler, and '{wanted}' was not found. Install one "
-        "(`apt install g++`, `dnf install gcc-c++`), or name yours in the variable CXX."
-    )
-
-
 def compiler_environment(device: str, folder: Path) -> dict[str, str]:
     """Variables under which compiled code runs on every machine that has `device`."""
     compiler = find_compiler()
-    if platform.machine() != "x86_64":
-        return {"CXX": compiler}
     march, vectors = _INSTRUCTIONS.get(device, _INSTRUCTIONS["cpu-x86-64"])
-    wrapper = folder / Path(compiler).name.replace(" ", "-")  # torch knows compilers by name
-    wrapper.write_text(_WRAPPER.format(march=march, compiler=shlex.quote(compiler)))
+    is_x86 = platform.machine() == "x86_64"
+    # torch takes one program for CXX, and knows compilers by name.
+    wrapper = folder / compiler_name(compiler).replace(" ", "-")
+    script = _WRAPPER.format(march=march if is_x86 else "native", compiler=shlex.join(compiler))
+    wrapper.write_text(script)
     wrapper.chmod(0o755)
+    if not is_x86:
+        return {"CXX": str(wrapper)}
     return {
         "CXX": str(wrapper),
         "ATEN_CPU_CAPABILITY": vectors,

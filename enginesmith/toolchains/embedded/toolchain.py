@@ -1,7 +1,6 @@
 """The `torch` toolchain behind the common interface."""
 
 import platform
-from pathlib import Path
 from typing import Any
 
 from enginesmith.errors import InputError, did_you_mean
@@ -13,8 +12,8 @@ from enginesmith.machine import (
     local_cpu_levels,
     local_gpus,
 )
+from enginesmith.toolchains.compiler import compiler_name, find_compiler
 from enginesmith.toolchains.embedded.builder import build_engine, torch_build
-from enginesmith.toolchains.embedded.native import find_compiler
 from enginesmith.toolchains.embedded.planning import plan_engine
 from enginesmith.toolchains.interface import BuildJob, EnginePlan, EngineRequest, Toolchain
 from enginesmith.toolchains.settings import ToolchainSettings
@@ -51,7 +50,7 @@ class EmbeddedToolchain(Toolchain):
             "libc": " ".join(platform.libc_ver()),
         }
         if to_build:
-            measured["compiler"] = Path(find_compiler()).name
+            measured["compiler"] = compiler_name(find_compiler())
         if self.target.gpu.startswith("cpu"):
             self._require(local_cpu_levels())
             return measured

@@ -2,8 +2,6 @@
 
 import mmap
 import os
-import shlex
-import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -15,6 +13,7 @@ from enginesmith.errors import InputError, StageError
 from enginesmith.hashing import key_of
 from enginesmith.processes import run_process
 from enginesmith.settings import load_settings
+from enginesmith.toolchains.compiler import find_compiler
 from enginesmith.toolchains.trtllm.environment import (
     LIBRARIES,
     SCRIPTS,
@@ -31,9 +30,7 @@ _NEW_ABI_SYMBOL = b"8ExecutorC1ERKNSt10filesystem7__cxx11"
 
 def compile_command(installed: Installation) -> list[str]:
     """Refuses, naming what to install, where this worker could not compile the program."""
-    compiler = shlex.split(os.environ.get("CXX") or "g++")
-    if not shutil.which(compiler[0]):
-        raise InputError(f"The executor runtime needs {compiler[0]}. Install g++, or set CXX.")
+    compiler = find_compiler()
     listed = os.environ.get("CPLUS_INCLUDE_PATH", "").split(os.pathsep)
     candidates = [
         *filter(None, listed),
