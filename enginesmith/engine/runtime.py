@@ -48,6 +48,13 @@ class Bundle:
         return read_engine(self.engine_dir)
 
 
+class Message(Value):
+    """One turn of a chat."""
+
+    role: str
+    content: str
+
+
 class Request(Value):
     """One greedy generation."""
 
@@ -55,6 +62,8 @@ class Request(Value):
     prompt_ids: tuple[int, ...]
     text: str | None = None
     """What a client would type to get `prompt_ids`. Runtimes that take text send this instead."""
+    messages: tuple[Message, ...] = ()
+    """The chat that the model's template turns into `text`. Runtimes that take chat send this."""
     max_new_tokens: int
     end_ids: tuple[int, ...] = ()
     """Any of these ends the answer. Empty: run to the length."""

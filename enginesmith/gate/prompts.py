@@ -2,11 +2,12 @@
 
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count, islice
 
 from jinja2 import TemplateError
 
+from enginesmith.engine.runtime import Message
 from enginesmith.model.tokens import Tokens
 
 # Open-ended on purpose: a small fault only shows where two tokens are nearly tied.
@@ -42,6 +43,8 @@ class Prompt:
     ids: tuple[int, ...]
     text: str | None = None
     """Set only if the tokenizer turns it into exactly `ids`."""
+    messages: tuple[Message, ...] = ()
+    """Set only if the chat template turns them into `text`."""
 
 
 class PromptWriter:
@@ -71,13 +74,17 @@ class PromptWriter:
         """None if the model has no chat template that takes a lone question."""
         if not self._tokenizer.chat_template:
             return None
+        question = Message(role="user", content=text)
         try:
             rendered = self._tokenizer.apply_chat_template(
-                [{"role": "user", "content": text}], tokenize=False, add_generation_prompt=True
+                [question.model_dump()], tokenize=False, add_generation_prompt=True
             )
         except (TemplateError, ValueError, TypeError):
             return None
-        return self.plain(rendered) if rendered else None
+        if not rendered:
+            return None
+        prompt = self.plain(rendered)
+        return replace(prompt, messages=(question,)) if prompt == self.whole(rendered) else prompt
 
     def seeded(self, length: int) -> Prompt:
         special = {*self._tokens.end_ids, self._tokens.pad_id, self._tokens.bos_id}

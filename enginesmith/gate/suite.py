@@ -163,6 +163,7 @@ class Suite:
                 id=f"{check}/{number}",
                 prompt_ids=prompt.ids,
                 text=prompt.text,
+                messages=prompt.messages,
                 max_new_tokens=min(wanted, self._limits.max_seq_len - len(prompt.ids)),
                 end_ids=self._end_ids,
                 adapter=adapter,
