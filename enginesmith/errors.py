@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
-from enginesmith.redaction import redact
+from enginesmith.redaction import printable
 
 
 class EnginesmithError(Exception):
@@ -12,7 +12,7 @@ class EnginesmithError(Exception):
     exit_code = 1
 
     def __str__(self) -> str:
-        return redact(super().__str__())
+        return printable(super().__str__())
 
 
 class InputError(EnginesmithError):

@@ -25,7 +25,7 @@ from enginesmith.cli import (
     validate,
 )
 from enginesmith.errors import EnginesmithError, InputError
-from enginesmith.redaction import redact
+from enginesmith.redaction import printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -52,7 +52,7 @@ def enginesmith(
 
 class _Redacting(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return redact(super().format(record))
+        return printable(super().format(record))
 
 
 def _start_quickly() -> None:

@@ -24,7 +24,7 @@ def doctor(
     from enginesmith.doctor.machine import examine_machine
     from enginesmith.doctor.release import examine_release
     from enginesmith.errors import StageError
-    from enginesmith.registry.views import printable
+    from enginesmith.redaction import printable
 
     findings = examine_release(dest) if dest else examine_machine(store)
     problems = [finding.subject for finding in findings if finding.is_problem]

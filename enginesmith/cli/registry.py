@@ -1,6 +1,5 @@
 """`enginesmith list`, `show`, `promote`, `rollback`, `revoke`, `verify` and `gc`."""
 
-import sys
 from collections.abc import Iterable
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,6 +8,7 @@ import typer
 
 from enginesmith.cli.output import JsonOption, StoreOption, print_json
 from enginesmith.errors import InputError, IntegrityError
+from enginesmith.redaction import printable
 
 if TYPE_CHECKING:
     from enginesmith.registry import Registry
@@ -226,9 +226,8 @@ def _open(store: str | None) -> "Registry":
 
 
 def _print(as_json: bool, document: dict[str, Any], lines: Iterable[str]) -> None:
-    from enginesmith.registry.views import printable
-
     if as_json:
         print_json(document)
     else:
-        sys.stdout.writelines(f"{printable(line)}\n" for line in lines)
+        # A line break in stored text must not pass for another row.
+        print(printable("\n".join(line.replace("\n", "\\n") for line in lines)))

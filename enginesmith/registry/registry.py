@@ -4,10 +4,10 @@ import getpass
 import socket
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from enginesmith.errors import InputError, IntegrityError
-from enginesmith.redaction import redact
+from enginesmith.redaction import redact, redact_document
 from enginesmith.registry.catalog import Action, Catalog, Move, Outcome, Release, Revocation
 from enginesmith.registry.manifest import Details, Manifest, Part
 from enginesmith.registry.reader import Reader
@@ -66,7 +66,7 @@ class Registry(Reader):
             for kind, key in sorted({(record.kind, record.key) for record in parts.values()}):
                 fields["records"][kind] = sorted({*fields["records"].get(kind, []), key})
             draft = Manifest(
-                **_redacted(fields),
+                **redact_document(fields),
                 name=name,
                 key=release_key,
                 created_at=self.store.now(),
@@ -187,11 +187,3 @@ def _user() -> str:
         return f"{getpass.getuser()}@{socket.gethostname()}"
     except (KeyError, OSError):  # a container's user often has no name
         return socket.gethostname()
-
-
-def _redacted(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _redacted(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_redacted(item) for item in value]
-    return redact(value) if isinstance(value, str) else value

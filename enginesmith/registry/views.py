@@ -151,13 +151,6 @@ def comparison_text(compared: Json) -> Iterator[str]:
     yield from _section("files", _table(files or [["the same"]]))
 
 
-def printable(line: str) -> str:
-    """Stored text must not drive the terminal."""
-    if line.isprintable():
-        return line
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)
-
-
 def _timings(timings: Mapping[str, Json]) -> Iterator[str]:
     figures = {
         stage: [float(timing.get(kind) or 0) for kind in ("wall_seconds", "gpu_seconds")]
