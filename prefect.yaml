@@ -2,8 +2,10 @@
 # deployments without a checkout, and also creates the pools and infra/crashed-runs.yaml.
 name: enginesmith
 
-# Workers run the installed package, so there is no code to pull.
-pull: []
+# Workers run the installed package, so there is no code to pull. Without any step, though, Prefect
+# copies the whole working directory before each run, and a container's may be `/`.
+pull:
+  - prefect.deployments.steps.set_working_directory: {directory: .}
 
 definitions:
   job_variables: &job_variables

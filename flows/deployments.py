@@ -23,6 +23,10 @@ from enginesmith.flows.build import build_engine
 from enginesmith.flows.nightly import rebuild_all
 from enginesmith.flows.steps import run_step
 
+# Workers run the installed package, so there is no code to pull. Without any step, though, Prefect
+# copies the whole working directory before each run, and a container's may be `/`.
+PULL_STEPS = [{"prefect.deployments.steps.set_working_directory": {"directory": "."}}]
+
 
 @dataclass(frozen=True)
 class Deployment:
@@ -97,7 +101,7 @@ def _create(client: SyncPrefectClient, deployment: Deployment, reschedule: bool)
         name=deployment.name,
         description=(flow.description or "").partition("\n")[0],
         entrypoint=deployment.entrypoint,
-        pull_steps=[],
+        pull_steps=PULL_STEPS,
         work_pool_name=deployment.pool,
         job_variables={"env": HEARTBEAT},
         parameters={name: value for name, value in parameters.items() if value != ""},

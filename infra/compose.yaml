@@ -13,9 +13,10 @@ x-worker-environment: &worker-environment
   AWS_DEFAULT_REGION: us-east-1
   AWS_EC2_METADATA_DISABLED: "true"
 
+# The service `prefect` builds this image, and the others start after it.
 x-cpu-image: &cpu-image
   image: enginesmith:cpu
-  build: {context: .., dockerfile: infra/docker/cpu.Dockerfile}
+  pull_policy: never
 
 x-after-setup: &after-setup
   restart: unless-stopped
@@ -37,7 +38,8 @@ services:
       retries: 30
 
   prefect:
-    <<: *cpu-image
+    image: enginesmith:cpu
+    build: {context: .., dockerfile: infra/docker/cpu.Dockerfile}
     restart: unless-stopped
     command: [prefect, server, start, --host, 0.0.0.0]
     environment:

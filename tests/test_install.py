@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.kubernetes import POOLS, Node, pools
 from tests.support.pipeline import write_recipe
 
 ROOT = Path(__file__).parent.parent
@@ -46,21 +47,62 @@ def test_the_wheel_holds_every_file_under_one_import_name(wheel):
     }
 
 
-def test_the_wheel_builds_a_recipe_and_its_plain_install_fetches_it(
-    wheel, tiny_model, tmp_path, prefect_environment
-):
-    recipe = write_recipe(tmp_path, tiny_model)
-    # The extra's packages come from this environment: installing torch again takes minutes.
+@pytest.fixture
+def kubernetes_pools(prefect_server):
+    with pools():
+        yield
+
+
+@pytest.fixture
+def image(wheel, tiny_bundle, tmp_path):
+    """The environment of an image that has the wheel, and the blocks that `tiny_bundle` compiled.
+
+    The extra's packages come from this environment: installing torch again takes minutes.
+    """
     zipfile.ZipFile(wheel).extractall(tmp_path / "site")
-    full = {
-        "env": os.environ | prefect_environment | {"PYTHONPATH": str(tmp_path / "site")},
-        "cwd": tmp_path,
+    blocks = tmp_path / "tools" / "blocks"
+    blocks.mkdir(parents=True)
+    for block in Path(os.environ["ENGINESMITH_TOOLS"], "blocks").glob("*.pt2"):
+        shutil.copy(block, blocks)
+    for folder in (blocks, blocks.parent):
+        folder.chmod(0o777)
+    environment = {
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.defpath]),
+        "PYTHONPATH": str(tmp_path / "site"),
+        "ENGINESMITH_TOOLS": str(blocks.parent),
+        "OMP_NUM_THREADS": "1",
     }
-    where = run(sys.executable, "-c", "import enginesmith; print(enginesmith.__file__)", **full)
-    assert where.stdout.startswith(str(tmp_path))
-    built = json.loads(
-        run(sys.executable, "-m", "enginesmith", "build", recipe, "--json", **full).stdout
-    )
+    where = "import enginesmith; print(enginesmith.__file__)"
+    found = run(sys.executable, "-c", where, env=environment, cwd=tmp_path)
+    assert found.stdout.startswith(str(tmp_path))
+    return environment
+
+
+@pytest.mark.usefixtures("kubernetes_pools")
+def test_the_wheel_builds_in_kubernetes_jobs_and_its_plain_install_fetches_the_release(
+    wheel, image, tiny_model, tmp_path, minio, minio_location, prefect_environment, monkeypatch
+):
+    from prefect.deployments import run_deployment
+
+    monkeypatch.setenv("ENGINESMITH_STORE", minio_location)
+    recipe = write_recipe(tmp_path, tiny_model)
+    # There is no GPU here, so the a100 pool takes the CPU target.
+    secret = minio | {"ENGINESMITH_STORE": minio_location, "ENGINESMITH_POOLS": '{"cpu": "a100"}'}
+    installed = {"env": image | secret | prefect_environment, "cwd": tmp_path}
+    run("enginesmith", "deploy", **installed)
+
+    node = Node(tmp_path / "pods", image, secret, [recipe])
+    started = run_deployment("build-engine/default", parameters={"recipe": "tiny"}, timeout=0)
+    state = node.run_until_done(started.id)
+    assert state.is_completed(), state.message
+    assert {pool for pool, _ in node.pods.values()} == set(POOLS)
+    written = list(node.folder.glob("*/var/lib/enginesmith/*"))
+    assert written
+    assert 0 not in {path.stat().st_uid for path in written}
+
+    installed["env"] |= {"ENGINESMITH_HOME": os.environ["ENGINESMITH_HOME"]}
+    built = json.loads(run("enginesmith", "build", recipe, "--json", **installed).stdout)
+    assert built["stages"]["validate"] == "cached"
 
     plain = tmp_path / "plain"
     run(sys.executable, "-m", "venv", "--without-pip", plain)

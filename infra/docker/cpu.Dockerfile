@@ -13,6 +13,7 @@ RUN pip install --no-cache-dir --constraint /src/constraints.txt "/src[pipeline]
     && install --directory --owner enginesmith /var/lib/enginesmith
 
 USER 1000
+WORKDIR /var/lib/enginesmith
 ENV ENGINESMITH_HOME=/var/lib/enginesmith \
     ENGINESMITH_RECIPES=/recipes \
     DO_NOT_TRACK=1

@@ -21,6 +21,7 @@ RUN ln -s "$(python3 -c 'import sys; print(sys.prefix)')" /opt/trtllm \
     && install --directory --owner 1000 /var/lib/enginesmith
 
 USER 1000
+WORKDIR /var/lib/enginesmith
 ENV HOME=/var/lib/enginesmith \
     ENGINESMITH_HOME=/var/lib/enginesmith \
     ENGINESMITH_TRTLLM_PYTHONS="{\"${TRTLLM}\": \"/opt/trtllm/bin/python3\"}" \

@@ -1,4 +1,9 @@
 # Triton on a release that an init container fetches.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: engine-reader  # give it a role with infra/policies/reader.json
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -11,7 +16,7 @@ spec:
     metadata:
       labels: {app: llama}
     spec:
-      serviceAccountName: engine-reader  # its role has infra/policies/reader.json
+      serviceAccountName: engine-reader
       securityContext: {runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000}
       nodeSelector: {enginesmith/gpu: A100-80GB}
       initContainers:
