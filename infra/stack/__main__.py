@@ -1,4 +1,5 @@
 import argparse
+import shlex
 from pathlib import Path
 
 from infra.stack import services, topology
@@ -22,7 +23,8 @@ def main() -> None:
         except BaseException:
             services.stop_all(folder)
             raise
-    print(f"The stack is up. To use it: . {arguments.folder / 'env'}")
+    print(f"The stack is up. Prefect's UI is at {topology.ui_address(folder)}")
+    print(f"To use it from this shell: . {shlex.quote(str(arguments.folder / 'env'))}")
 
 
 main()

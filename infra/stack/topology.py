@@ -58,8 +58,13 @@ def up(folder: Path, recipes: Path) -> None:
     (folder / "env").write_text("\n".join([*exports, "unset AWS_PROFILE AWS_SESSION_TOKEN", ""]))
 
 
+def ui_address(folder: Path) -> str:
+    """The address of the running stack's Prefect UI."""
+    return _settings(folder)["PREFECT_API_URL"].removesuffix("/api")
+
+
 def start_worker(folder: Path, pool: str) -> None:
-    env = _environment(json.loads((folder / "settings.json").read_text())) | {
+    env = _environment(_settings(folder)) | {
         "ENGINESMITH_HOME": str(folder / WORKERS[pool]),
         # There may be no GPU here, so the build worker takes the CPU targets too.
         "ENGINESMITH_POOLS": json.dumps({"cpu": "a100"}),
@@ -69,6 +74,10 @@ def start_worker(folder: Path, pool: str) -> None:
         env.pop("HF_TOKEN", None)
     options = ["--pool", pool, "--name", WORKERS[pool], "--install-policy", "never"]
     services.start(folder, WORKERS[pool], [*_PREFECT, "worker", "start", *options], env)
+
+
+def _settings(folder: Path) -> dict[str, str]:
+    return dict(json.loads((folder / "settings.json").read_text()))
 
 
 def _environment(settings: dict[str, str]) -> dict[str, str]:
