@@ -1,12 +1,14 @@
 """What an engine is built for, and what this machine is."""
 
 import platform
-import re
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
+from enginesmith.gpus import GIB, GPUS, gpu_name, is_target
 from enginesmith.values import Value
 
 ToolchainName = Literal["torch", "tensorrt_llm"]
@@ -24,28 +26,6 @@ class Target(Value):
         return f"{self.toolchain} {self.version} on {self.gpu}"
 
 
-@dataclass(frozen=True)
-class GpuKind:
-    sm: int
-    memory_gib: float
-
-
-GPUS = {
-    "A100-40GB": GpuKind(80, 40),
-    "A100-80GB": GpuKind(80, 80),
-    "A30": GpuKind(80, 24),
-    "A10": GpuKind(86, 22.5),
-    "A10G": GpuKind(86, 22.5),
-    "A40": GpuKind(86, 45),
-    "L4": GpuKind(89, 22.5),
-    "L40": GpuKind(89, 45),
-    "L40S": GpuKind(89, 45),
-    "H100-80GB": GpuKind(90, 79.6),
-    "H100-NVL": GpuKind(90, 93.6),
-    "H200": GpuKind(90, 140.4),
-    "B200": GpuKind(100, 179),
-}
-
 # Each level needs its own CPU flags and those of the levels before it.
 CPU_LEVELS = {
     "cpu-x86-64": "",
@@ -56,45 +36,71 @@ CPU_LEVELS = {
 
 @dataclass(frozen=True)
 class Gpu:
+    """A GPU in a machine, or a MIG slice of one."""
+
     name: str
+    """As a recipe names it."""
     reported_name: str
     memory_bytes: int
     sm: int
     driver: str
 
+    def matches(self, target: str) -> bool:
+        """Whether it is the GPU that a target names or describes."""
+        return is_target(target, self.name, self.sm, self.memory_bytes)
 
-def gpu_name(reported: str, memory_bytes: int) -> str:
-    """Map NVML's name, such as "NVIDIA A100-SXM4-80GB", to a recipe's."""
-    words = [word for word in re.split(r"[\s-]+", reported.upper()) if word != "NVIDIA"]
-    if "A100" in words:
-        return "A100-80GB" if memory_bytes > 60 << 30 else "A100-40GB"
-    if "H100" in words:
-        return "H100-NVL" if "NVL" in words else "H100-80GB"
-    return next((word for word in words if word in GPUS), "-".join(words))
+    def name_for(self, target: str) -> str:
+        """The target's own name where this GPU matches it, so that the two compare as equal."""
+        return target if self.matches(target) else self.name
 
 
 def local_gpus() -> list[Gpu]:
-    """The GPUs that NVML reports; none where there is no driver."""
+    """The GPUs that NVML reports and lets this process read; none where there is no driver."""
     import pynvml
 
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError:
         return []
+    found = []
     try:
-        found = []
         for index in range(pynvml.nvmlDeviceGetCount()):
-            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-            reported = pynvml.nvmlDeviceGetName(handle)
-            memory = pynvml.nvmlDeviceGetMemoryInfo(handle).total
-            major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
-            driver = pynvml.nvmlSystemGetDriverVersion()
-            found.append(
-                Gpu(gpu_name(reported, memory), reported, memory, major * 10 + minor, driver)
-            )
-        return found
+            with suppress(pynvml.NVMLError):  # a container may be denied some of the GPUs
+                device = pynvml.nvmlDeviceGetHandleByIndex(index)
+                major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(device)
+                found += [_read_gpu(each, major * 10 + minor) for each in _usable_parts(device)]
     finally:
         pynvml.nvmlShutdown()
+    return found
+
+
+def _usable_parts(device: Any) -> Iterator[Any]:
+    """The device itself or, in MIG mode, its slices: CUDA then runs only on those."""
+    import pynvml
+
+    try:
+        is_sliced = pynvml.nvmlDeviceGetMigMode(device)[0] == pynvml.NVML_DEVICE_MIG_ENABLE
+    except pynvml.NVMLError:  # most GPUs have no MIG
+        is_sliced = False
+    if not is_sliced:
+        yield device
+        return
+    for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(device)):
+        with suppress(pynvml.NVMLError):  # that place holds no slice
+            yield pynvml.nvmlDeviceGetMigDeviceHandleByIndex(device, index)
+
+
+def _read_gpu(device: Any, sm: int) -> Gpu:
+    import pynvml
+
+    reported = pynvml.nvmlDeviceGetName(device)
+    try:
+        memory = pynvml.nvmlDeviceGetMemoryInfo(device).total
+    except pynvml.NVMLError:  # a GPU that shares the CPU's memory reports none
+        known = GPUS.get(gpu_name(reported, 0))
+        memory = int(known.memory_gib * GIB) if known else 0
+    driver = pynvml.nvmlSystemGetDriverVersion()
+    return Gpu(gpu_name(reported, memory), reported, memory, sm, driver)
 
 
 def local_cpu_levels() -> list[str]:

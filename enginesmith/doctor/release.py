@@ -43,7 +43,8 @@ def _device(wanted: str, present: list[str]) -> Finding:
 def _torch(manifest: Manifest) -> Iterator[Finding]:
     target = manifest.target
     on_cpu = target.gpu.startswith("cpu")
-    yield _device(target.gpu, local_cpu_levels() if on_cpu else [g.name for g in local_gpus()])
+    gpus = [gpu.name_for(target.gpu) for gpu in local_gpus()]
+    yield _device(target.gpu, local_cpu_levels() if on_cpu else gpus)
     if not installed_version("torch"):
         yield attempt(f"torch {target.version}", lambda: require("torch"))
     elif on_cpu:
@@ -57,10 +58,10 @@ def _tensorrt_llm(manifest: Manifest, ranks: int) -> Iterator[Finding]:
     try:
         installed = probe(target.version)
     except InputError as error:
-        yield _device(target.gpu, [gpu.name for gpu in local_gpus()])
+        yield _device(target.gpu, [gpu.name_for(target.gpu) for gpu in local_gpus()])
         yield missing(f"tensorrt_llm {target.version}", error)
         return
-    used = [gpu.name for gpu in installed.gpus[:ranks]]
+    used = [gpu.name_for(target.gpu) for gpu in installed.gpus[:ranks]]
     yield _compare("device", target.gpu, ", ".join(dict.fromkeys(used)))
     yield _compare("GPUs for its ranks", ranks, len(used))
     yield _compare("tensorrt_llm", target.version, installed.version)

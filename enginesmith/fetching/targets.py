@@ -1,13 +1,15 @@
 """Which of a channel's releases this machine can load."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from packaging.version import InvalidVersion, Version
 
 from enginesmith import machine
 from enginesmith.errors import InputError
-from enginesmith.machine import CPU_LEVELS, GPUS, Target
+from enginesmith.gpus import GIB, find_gpu
+from enginesmith.machine import CPU_LEVELS, Gpu, Target
 from enginesmith.registry.catalog import Release
 from enginesmith.registry.manifest import Manifest
 from enginesmith.registry.references import Reference, short
@@ -17,7 +19,7 @@ from enginesmith.registry.references import Reference, short
 class Machine:
     """Where the engine will run. What is not known is not compared."""
 
-    gpus: tuple[str, ...]
+    gpus: tuple[Gpu, ...]
     cpu_levels: tuple[str, ...]
     versions: dict[str, str | None]
     """Of each toolchain, and of `tensorrt`."""
@@ -27,11 +29,13 @@ class Machine:
     @classmethod
     def detect(cls, gpu: str | None = None, version: str | None = None) -> "Machine":
         """This machine, or the one described, for a fetch that runs somewhere else."""
-        if gpu is not None:
-            gpu = next((name for name in GPUS if name.lower() == gpu.lower()), gpu)
+        gpus = [] if gpu else machine.local_gpus()
+        with suppress(InputError):  # any other name is compared as it was written
+            kind = find_gpu(gpu or "")
+            gpus = [Gpu(kind.name, kind.name, int(kind.memory_gib * GIB), kind.sm, "")]
         names = ("torch", "tensorrt_llm", "tensorrt")
         return cls(
-            gpus=() if gpu else tuple(dict.fromkeys(found.name for found in machine.local_gpus())),
+            gpus=tuple(gpus),
             cpu_levels=() if gpu else tuple(machine.local_cpu_levels()),
             versions={} if version else {name: machine.installed_version(name) for name in names},
             stated_gpu=gpu,
@@ -43,9 +47,10 @@ class Machine:
         if self.stated_gpu in CPU_LEVELS:
             levels = list(CPU_LEVELS)
             return tuple(levels[: levels.index(self.stated_gpu) + 1])
+        gpus = tuple(dict.fromkeys(gpu.name_for(target.gpu) for gpu in self.gpus))
         if self.stated_gpu:
-            return (self.stated_gpu,)
-        return self.cpu_levels if _is_cpu(target.gpu) else self.gpus
+            return gpus or (self.stated_gpu,)
+        return self.cpu_levels if _is_cpu(target.gpu) else gpus
 
     def objections(self, target: Target) -> list[str]:
         found = []
@@ -80,11 +85,15 @@ def choose(reference: Reference, releases: Sequence[Release], here: Machine) -> 
     if not fitting:
         raise _refusal(str(reference), [(r.target, here.objections(r.target)) for r in releases])
 
+    def is_named(device: str) -> bool:
+        """A build for this very GPU is better than one for any GPU of its description."""
+        return any(gpu.name == device for gpu in here.gpus)
+
     def preference(release: Release) -> tuple[bool, int]:
         devices, device = here.devices(release.target), release.target.gpu
         if not devices:
             return False, -1
-        return (False, devices.index(device)) if _is_cpu(device) else (True, 0)
+        return (False, devices.index(device)) if _is_cpu(device) else (True, is_named(device))
 
     top = max(map(preference, fitting))
     best = [release for release in fitting if preference(release) == top]

@@ -1,24 +1,39 @@
 """The recipe's `toolchain` and `quantization` sections."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import model_validator
+from pydantic import Field, field_validator, model_validator
 
 from enginesmith.machine import ToolchainName
 from enginesmith.values import Count, Section
+
+
+class GpuDescription(Section):
+    """Any NVIDIA GPU with this compute capability and at least this much memory."""
+
+    compute_capability: Annotated[float, Field(ge=5, lt=100)]
+    memory_gib: Annotated[float, Field(ge=1, le=4096)]
 
 
 class ToolchainSettings(Section):
     name: ToolchainName = "torch"
     version: str | None = None
     """Exact. Required for tensorrt_llm; for torch, the installed one by default."""
-    gpu: str | None = None
+    gpu: Annotated[str, Field(max_length=200)] | None = None
     """Such as A100-80GB. Left out, torch builds for this machine's CPU."""
 
     @model_validator(mode="before")
     @classmethod
     def _name_alone(cls, data: Any) -> Any:
         return {"name": data} if isinstance(data, str) else data
+
+    @field_validator("gpu", mode="before")
+    @classmethod
+    def _description_as_name(cls, gpu: Any) -> Any:
+        if not isinstance(gpu, dict):
+            return gpu
+        described = GpuDescription.model_validate(gpu)
+        return f"SM{described.compute_capability * 10:.0f}-{described.memory_gib:.4g}GB"
 
 
 class Quantization(Section):

@@ -9,6 +9,7 @@ from tests.support.releases import A100, H100, publish
 
 A100_NEWER = A100.model_copy(update={"version": "1.3.0"})
 V1, V3, V4 = (Target(toolchain="torch", version="2.13.0", gpu=level) for level in CPU_LEVELS)
+ANY_AMPERE = A100.model_copy(update={"gpu": "SM80-40GB"})
 TORCH_H200 = Target(toolchain="torch", version="2.13.0", gpu="H200")
 
 
@@ -40,6 +41,8 @@ def fetch_on(folder_location, tmp_path, monkeypatch):
             {"installed": {"tensorrt": "9"}, "toolchain_version": "1.3"},
             A100_NEWER,
         ),
+        ([ANY_AMPERE, H100], {"gpu": "NVIDIA A800 80GB PCIe"}, ANY_AMPERE),
+        ([ANY_AMPERE, A100], {"gpu": "A100-SXM4-80GB"}, A100),
         ([V1], {}, V1),
         ([V1, V3, V4], {}, V3),
         ([V1, V3], {"gpu": V4.gpu}, V3),

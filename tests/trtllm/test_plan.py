@@ -17,6 +17,7 @@ LLAMA_70B = {
     "num_heads": 64,
     "tied_embeddings": False,
 }
+USER_BUFFER = "--reduce_fusion enable --user_buffer enable --max_seq_len 4096"
 INT8_CACHE = {"method": "int8_weight_only", "kv_cache": "int8"}
 
 
@@ -45,7 +46,16 @@ def test_a_target_has_one_spelling():
     ("options", "words"),
     [
         ({"gpu": None}, "needs a `gpu`.*A100-80GB"),
-        ({"gpu": "A100-80G"}, "Did you mean 'A100-80GB'"),
+        ({"gpu": "A100"}, "could be the A100-40GB or A100-80GB"),
+        ({"gpu": "V100-32GB"}, "no longer runs"),
+        ({"gpu": "T4", "dtype": "bfloat16"}, "no bfloat16"),
+        ({"gpu": "A100-80GB MIG 3g.40gb", "tp_size": 2}, "MIG slices"),
+        ({"gpu": "sm86-24GB", "quantization": "fp8"}, r"SM86-24GB \(SM 86\) lacks"),
+        ({"gpu": "L4", "tp_size": 2, "flags": USER_BUFFER}, "user_buffer needs an H100"),
+        (
+            {"model": {"intermediate_size": 11008}, "tp_size": 4, "quantization": "int4_awq"},
+            "11008 / 4 = 2752 wide.*or group_size 64",
+        ),
         ({"tp_size": 5}, "1, 2, 4, 8"),
         ({"quantization": "fp8"}, r"FP8, which the A100-80GB \(SM 80\) lacks"),
         ({"quantization": {"method": "int4_awq", "kv_cache": "fp8"}}, "kv_cache fp8 needs FP8"),

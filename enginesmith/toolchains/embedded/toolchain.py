@@ -4,14 +4,15 @@ import platform
 from typing import Any
 
 from enginesmith.errors import InputError, did_you_mean
+from enginesmith.gpus import find_gpu
 from enginesmith.machine import (
     CPU_LEVELS,
-    GPUS,
     Target,
     installed_version,
     local_cpu_levels,
     local_gpus,
 )
+from enginesmith.mistakes import checking
 from enginesmith.toolchains.compiler import compiler_name, find_compiler
 from enginesmith.toolchains.embedded.builder import build_engine, torch_build
 from enginesmith.toolchains.embedded.planning import plan_engine
@@ -28,9 +29,12 @@ class EmbeddedToolchain(Toolchain):
             raise InputError(f"The torch toolchain needs PyTorch. {_INSTALL}")
         levels = local_cpu_levels()
         device = levels[-1] if settings.gpu in (None, "cpu") else str(settings.gpu)
-        known = {*GPUS, *CPU_LEVELS, *levels}
-        if device not in known and device not in [gpu.name for gpu in local_gpus()]:
-            raise InputError(f"toolchain: unknown gpu '{device}'.{did_you_mean(device, known)}")
+        if device.startswith("cpu"):
+            if device not in (known := {*CPU_LEVELS, *levels}):
+                raise InputError(f"toolchain: unknown gpu '{device}'.{did_you_mean(device, known)}")
+        elif device not in [gpu.name for gpu in local_gpus()]:  # any that is here will do
+            with checking("toolchain.gpu: "):
+                device = find_gpu(device).name
         self.target = Target(toolchain="torch", version=version.partition("+")[0], gpu=device)
 
     def plan(self, request: EngineRequest) -> EnginePlan:
@@ -55,7 +59,7 @@ class EmbeddedToolchain(Toolchain):
             self._require(local_cpu_levels())
             return measured
         gpus = local_gpus()
-        self._require([gpu.name for gpu in gpus])
+        self._require([gpu.name_for(self.target.gpu) for gpu in gpus])
         if measured["torch"].endswith("+cpu"):
             raise InputError(
                 f"The recipe asks for {self.target.gpu}, but torch {measured['torch']} has no "

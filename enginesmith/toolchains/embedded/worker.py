@@ -16,7 +16,8 @@ from typing import NoReturn
 import torch
 
 from enginesmith.errors import EnginesmithError, StageError
-from enginesmith.machine import gpu_name, local_cpu_levels
+from enginesmith.gpus import gpu_name
+from enginesmith.machine import Gpu, local_cpu_levels
 from enginesmith.processes import describe_exit
 from enginesmith.toolchains.embedded.collectives import Collectives, Wiring
 from enginesmith.toolchains.embedded.config import EngineConfig, read_config
@@ -33,7 +34,9 @@ def _choose_device(config: EngineConfig, rank: int) -> tuple[torch.device, list[
     device = torch.device("cuda", rank % torch.cuda.device_count())
     torch.cuda.set_device(device)
     gpu = torch.cuda.get_device_properties(device)
-    return device, [gpu_name(gpu.name, gpu.total_memory)]
+    name, sm = gpu_name(gpu.name, gpu.total_memory), gpu.major * 10 + gpu.minor
+    target = config.built_for["device"] if config.built_for else name
+    return device, [Gpu(name, gpu.name, gpu.total_memory, sm, "").name_for(target)]
 
 
 def _check_loadable(config: EngineConfig, folder: Path, targets: list[str]) -> None:

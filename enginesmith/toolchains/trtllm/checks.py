@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from enginesmith.errors import InputError
-from enginesmith.machine import GPUS
+from enginesmith.gpus import GpuKind
+from enginesmith.mistakes import mistake
 from enginesmith.toolchains.estimates import GIB, rank_kv_cache_bytes, rank_weight_bytes
 from enginesmith.toolchains.flags.table import Series
 from enginesmith.toolchains.interface import EngineRequest
@@ -17,27 +17,35 @@ from enginesmith.values import DTYPE_BYTES
 
 _FIRST_SM = {"fp8": 89, "nvfp4": 100}
 _NEWER_GPUS = {"fp8": "an L40S, H100 or later", "nvfp4": "a B200 or later"}
+_FIRST_SERIES = {100: (0, 17), 103: (1, 1), 120: (0, 20), 121: (1, 2)}
+"""The first version that supports each of the newer compute capabilities."""
 _ATTENTION_HEAD_SIZES = (32, 48, 64, 80, 96, 104, 112, 128, 144, 160, 192, 224, 256)
 _MODES_WITH_OWN_WEIGHTS = ("medusa", "explicit_draft_tokens", "eagle")
 
 
-def check(request: EngineRequest, resolution: Resolution, series: Series, gpu: str) -> list[str]:
-    """Returns the warnings."""
+def check(
+    request: EngineRequest, resolution: Resolution, series: Series, gpu: GpuKind | None
+) -> list[str]:
+    """Report the mistakes, and return the warnings. Without a GPU, what needs none is checked."""
     flags = resolution.flags
-    refusals = [
-        *_beyond_the_gpu(request, resolution, series, gpu),
+    mistake(
+        *(_beyond_the_gpu(request, resolution, series, gpu) if gpu else ()),
         *_bad_quantization(request, flags),
         *(f"build: {text}" for text in _contradictions(request, resolution, series)),
+    )
+    if gpu is None:
+        return []
+    return [
+        *_check_memory(request, flags, gpu),
+        *_gpu_doubts(request, flags, series, gpu),
+        *_doubts(request, flags),
     ]
-    if refusals:
-        raise InputError("\n".join(refusals))
-    return [*_check_memory(request, flags, gpu), *_doubts(request, flags, gpu)]
 
 
 def _beyond_the_gpu(
-    request: EngineRequest, resolution: Resolution, series: Series, gpu: str
+    request: EngineRequest, resolution: Resolution, series: Series, kind: GpuKind
 ) -> Iterator[str]:
-    sm, flags = GPUS[gpu].sm, resolution.flags
+    gpu, sm, flags = kind.name, kind.sm, resolution.flags
     formats = {f"build: {name} {value}": str(value) for name, value in flags.items()}
     if flags["fp8_rowwise_gemm_plugin"] != "disable":
         formats["build: fp8_rowwise_gemm_plugin"] = "fp8"
@@ -56,6 +64,17 @@ def _beyond_the_gpu(
             )
     if sm >= 100 and series < (0, 17):
         yield f"toolchain: TensorRT-LLM 0.16 does not run on the {gpu}. Use 0.17 or later."
+    if sm < 75:
+        yield f"toolchain: TensorRT-LLM no longer runs on the {gpu} (SM {sm}). Use a newer GPU."
+    elif sm < 80 and request.dtype == "bfloat16":
+        yield f"dtype: the {gpu} (SM {sm}) has no bfloat16. Set `dtype: float16`."
+    if "-MIG-" in gpu and request.tp_size * request.pp_size > 1:
+        yield (
+            f"toolchain: ranks on MIG slices, such as the {gpu}, cannot talk to each other. Use "
+            "whole GPUs, or tp_size and pp_size 1."
+        )
+    if flags["user_buffer"] == "enable" and sm < 90 and series >= (0, 17):
+        yield f"build: user_buffer needs an H100 or later, and the {gpu} is SM {sm}. Remove it."
 
 
 def _bad_quantization(request: EngineRequest, flags: Flags) -> Iterator[str]:
@@ -66,6 +85,8 @@ def _bad_quantization(request: EngineRequest, flags: Flags) -> Iterator[str]:
         yield "quantization needs dtype float16 or bfloat16, not float32. Change `dtype`."
     if method == "int4_awq" and quantization.group_size not in (64, 128):
         yield f"quantization: group_size is {quantization.group_size}. AWQ takes 64 or 128."
+    elif method == "int4_awq":
+        yield from _split_groups(request, quantization.group_size)
     if kv_cache == "fp8" and "weight_only" in method:
         yield f"quantization: {method} cannot calibrate an fp8 KV cache. Use kv_cache int8."
     if kv_cache and (kv_cache, method) != ("fp8", "fp8"):
@@ -78,6 +99,20 @@ def _bad_quantization(request: EngineRequest, flags: Flags) -> Iterator[str]:
             yield (
                 f"build: use_paged_context_fmha does not work with kv_cache {kv_cache} and "
                 f"{method}. Remove one of them."
+            )
+
+
+def _split_groups(request: EngineRequest, group: int) -> Iterator[str]:
+    """AWQ's groups run along each matrix's input, which TP splits for these two."""
+    model, ranks = request.model, request.tp_size
+    widths = {"MLP": model.intermediate_size, "attention": model.num_heads * model.head_size}
+    for block, width in widths.items():
+        if width // ranks % group:
+            smaller = ", or group_size 64" if width // ranks % 64 == 0 else ""
+            yield (
+                f"quantization: each rank's {block} is {width} / {ranks} = {width // ranks} wide, "
+                f"which is not a multiple of AWQ's group_size, {group}. Use another tp_size or "
+                f"method{smaller}."
             )
 
 
@@ -120,24 +155,38 @@ def _contradictions(
         )
 
 
-def _check_memory(request: EngineRequest, flags: Flags, gpu: str) -> Iterator[str]:
+def _check_memory(request: EngineRequest, flags: Flags, gpu: GpuKind) -> Iterator[str]:
     length = min(flags["max_seq_len"], request.model.sliding_window or flags["max_seq_len"])
     weights = rank_weight_bytes(request) / GIB
     cache = rank_kv_cache_bytes(request, length) / GIB * (flags["kv_cache_type"] != "disabled")
-    room = GPUS[gpu].memory_gib
+    room = gpu.memory_gib
     arithmetic = (
         f"Each GPU needs {weights:.1f} GiB for weights + {cache:.1f} GiB for the KV cache of one "
-        f"sequence of {length:,} tokens = {weights + cache:.1f} GiB, and the {gpu} has {room:g} GiB"
+        f"sequence of {length:,} tokens = {weights + cache:.1f} GiB, and the {gpu.name} has "
+        f"{room:g} GiB"
     )
     advice = "Lower max_seq_len, raise tp_size or pp_size, or quantize."
     # The size of an architecture that we do not convert is only a guess.
     if weights + cache > room and request.model.family:
-        raise InputError(f"{arithmetic}. {advice}")
-    if weights + cache > 0.85 * room:
+        mistake(f"{arithmetic}. {advice}")
+    elif weights + cache > 0.85 * room:
         yield f"{arithmetic}, which may leave too little for activations. {advice}"
 
 
-def _doubts(request: EngineRequest, flags: Flags, gpu: str) -> Iterator[str]:
+def _gpu_doubts(
+    request: EngineRequest, flags: Flags, series: Series, gpu: GpuKind
+) -> Iterator[str]:
+    if gpu.sm < 80:
+        yield f"NVIDIA no longer supports TensorRT-LLM on the {gpu.name}; kernels may be missing."
+    if series < (first := _FIRST_SERIES.get(gpu.sm, series)):
+        yield f"TensorRT-LLM may lack kernels for the {gpu.name} before {first[0]}.{first[1]}."
+    if flags["user_buffer"] == "enable" and gpu.sm < 90:
+        yield f"user_buffer does not work on the {gpu.name}, though 0.16 does not say so."
+    if request.quantization and request.quantization.method == "int4_awq" and gpu.sm >= 100:
+        yield f"The builder may refuse INT4 on the {gpu.name}, after calibration. fp8 is safe."
+
+
+def _doubts(request: EngineRequest, flags: Flags) -> Iterator[str]:
     model, quantization = request.model, request.quantization
     if model.head_size not in _ATTENTION_HEAD_SIZES and flags["gpt_attention_plugin"] != "disable":
         yield (
@@ -172,8 +221,6 @@ def _doubts(request: EngineRequest, flags: Flags, gpu: str) -> Iterator[str]:
             "the Hub. Give a file of prompts like those you will serve."
         )
     method = quantization and quantization.method
-    if method == "int4_awq" and GPUS[gpu].sm >= 100:
-        yield f"The builder may refuse INT4 on the {gpu}, after calibration. fp8 is safe there."
     for plugin in ("gemm_swiglu_plugin", "low_latency_gemm_swiglu_plugin"):
         if flags.get(plugin) == "fp8" and method != "fp8":
             yield f"{plugin} takes only FP8 weights. Remove it, or set `quantization: fp8`."

@@ -10,7 +10,8 @@ from typing import Any
 
 from enginesmith.errors import InputError
 from enginesmith.files import read_json
-from enginesmith.machine import Gpu, gpu_name, installed_version
+from enginesmith.gpus import gpu_name
+from enginesmith.machine import Gpu, installed_version
 from enginesmith.processes import run_process
 from enginesmith.settings import load_settings
 from enginesmith.toolchains.trtllm.explanations import last_lines

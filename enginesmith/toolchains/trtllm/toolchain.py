@@ -1,10 +1,13 @@
 """TensorRT-LLM behind the toolchain interface."""
 
+from contextlib import suppress
 from typing import Any
 
 from enginesmith.engine.info import Limits
-from enginesmith.errors import InputError, did_you_mean
-from enginesmith.machine import GPUS, Target
+from enginesmith.errors import InputError
+from enginesmith.gpus import GpuKind, find_gpu
+from enginesmith.machine import Target
+from enginesmith.mistakes import all_mistakes, checking, mistake
 from enginesmith.model.config import check_layout
 from enginesmith.toolchains.interface import (
     BuildJob,
@@ -31,23 +34,23 @@ _UNDECLARED = "any GPU"
 class TrtllmToolchain(Toolchain):
     def __init__(self, settings: ToolchainSettings) -> None:
         version = supported_version(settings.version)
-        gpu = next((n for n in GPUS if n == str(settings.gpu).upper()), settings.gpu or _UNDECLARED)
+        gpu = settings.gpu or _UNDECLARED
+        with suppress(InputError):  # `plan` reports it, together with the other mistakes
+            gpu = find_gpu(gpu).name
         self.target = Target(toolchain="tensorrt_llm", version=version, gpu=gpu)
         self._series = series_of(version)
 
     def plan(self, request: EngineRequest) -> EnginePlan:
-        gpu = self.target.gpu
-        if gpu not in GPUS:
-            found = "needs a `gpu`" if gpu == _UNDECLARED else f"does not know the GPU {gpu!r}"
-            raise InputError(f"toolchain: tensorrt_llm {found}.{did_you_mean(gpu, GPUS)}")
-        check_layout(request.model, request.tp_size, request.pp_size)
-        resolution = resolve(request, self._series)
-        reserved = resolution.given.get("lora_target_modules", ())
-        warnings = [
-            *resolution.notes,
-            *check_version(request, reserved, self._series),
-            *check(request, resolution, self._series, gpu),
-        ]
+        with all_mistakes():
+            gpu, warnings = self._gpu(), []
+            with checking():
+                check_layout(request.model, request.tp_size, request.pp_size)
+            resolution = resolve(request, self._series)
+            reserved = resolution.given.get("lora_target_modules", ())
+            warnings += resolution.notes
+            with checking():
+                warnings += check_version(request, reserved, self._series)
+            warnings += check(request, resolution, self._series, gpu)
         return EnginePlan(
             flags=resolution.flags,
             limits=Limits.model_validate(resolution.flags),
@@ -79,6 +82,14 @@ class TrtllmToolchain(Toolchain):
         ranks = job.request.tp_size * job.request.pp_size
         build_engine(job, self._installation(1, may_use=ranks))
 
+    def _gpu(self) -> GpuKind | None:
+        if self.target.gpu == _UNDECLARED:
+            mistake("toolchain: tensorrt_llm needs a `gpu`, such as A100-80GB. Add it.")
+            return None
+        with checking("toolchain.gpu: "):
+            return find_gpu(self.target.gpu)
+        return None
+
     def _installation(self, gpus_needed: int, may_use: int = 1) -> Installation:
         installed = probe(self.target.version)
         if len(installed.gpus) < gpus_needed:
@@ -87,7 +98,7 @@ class TrtllmToolchain(Toolchain):
                 f"{len(installed.gpus)}. Use a worker with more, or lower tp_size or pp_size."
             )
         for gpu in installed.gpus[: max(gpus_needed, may_use)]:
-            if self.target.gpu not in (gpu.name, _UNDECLARED):
+            if self.target.gpu != _UNDECLARED and not gpu.matches(self.target.gpu):
                 raise InputError(
                     f"The recipe builds for the {self.target.gpu}, but this worker has the "
                     f"{gpu.name} ({gpu.reported_name}). An engine is tied to the GPU that built "
