@@ -4,14 +4,18 @@ import contextlib
 import logging
 import re
 import shutil
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from email.utils import mktime_tz, parsedate_tz
 from pathlib import Path
 from typing import TypeVar
+from urllib.parse import quote
 
 import huggingface_hub as hub
 from huggingface_hub import errors
 from huggingface_hub.hf_api import RepoFile
-from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_attempt
 
 from enginesmith.errors import InputError, IntegrityError, TransientError
 from enginesmith.files import write_atomically
@@ -25,12 +29,18 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+_SHA256 = re.compile(r"[0-9a-f]{64}")
 _ATTEMPTS = 4
 _TIMEOUT_SECONDS = 30
+_LONGEST_WAIT_SECONDS = 600  # the Hub counts requests in windows of five minutes
+# The Xet client reports failed transfers as RuntimeError.
+_FAILURES = (OSError, ValueError, RuntimeError, errors.HTTPError)  # type: ignore[attr-defined]
 _TOKEN_HINT = "set HF_TOKEN (on a fleet, the Secret block hf-token)"
 
 
 class HubOrigin(Origin):
+    """A Hub repository. Its listing is remembered for each commit, and serves when offline."""
+
     def listing(self) -> Listing:
         revision = self.reference.revision or "main"
         if hub.constants.is_offline_mode():
@@ -73,13 +83,15 @@ class HubOrigin(Origin):
             return listing
         files = {}
         for prefix in self.folders:
-            for item in api.list_repo_tree(repo, prefix.rstrip("/") or None, revision=info.sha):
-                if isinstance(item, RepoFile):
-                    sha256 = item.lfs.sha256 if item.lfs else None
-                    stamp = sha256 or item.blob_id
-                    files[item.path] = Entry(size=item.size, stamp=stamp, sha256=sha256)
+            for item in _list_folder(repo, info.sha, prefix):
+                sha256 = item.lfs.sha256 if item.lfs else None
+                stamp = sha256 or item.blob_id
+                files[item.path] = Entry(size=item.size, stamp=stamp, sha256=sha256)
         license_ = getattr(info.card_data, "license", None)
-        return Listing(files=files, revision=info.sha, license=license_ and str(license_))
+        listing = Listing(files=files, revision=info.sha, license=license_ and str(license_))
+        if _is_masked(listing):
+            raise self._gated()
+        return listing
 
     def _memo(self, revision: str | None) -> Path:
         name = [hub.constants.ENDPOINT, str(self.reference), revision]
@@ -87,7 +99,8 @@ class HubOrigin(Origin):
 
     def _remembered(self, revision: str | None) -> Listing | None:
         with contextlib.suppress(OSError, ValueError):
-            return Listing.model_validate_json(self._memo(revision).read_bytes())
+            listing = Listing.model_validate_json(self._memo(revision).read_bytes())
+            return None if _is_masked(listing) else listing
         return None
 
     def _cached_snapshot(self, revision: str) -> Listing:
@@ -105,18 +118,39 @@ class HubOrigin(Origin):
         return Listing(files=files, revision=root.name)
 
     def _ask(self, request: Callable[[], T]) -> T:
-        def attempt() -> T:
-            try:
-                return request()
-            except (OSError, ValueError, errors.HTTPError) as error:  # type: ignore[attr-defined]
-                raise self._explain(error) from None
+        """Make a request, repeating it after a failure that may pass."""
 
-        return Retrying(
-            retry=retry_if_exception_type(TransientError),
+        def may_pass(error: BaseException) -> bool:
+            return (
+                isinstance(error, _FAILURES)
+                and isinstance(self._explain(error), TransientError)
+                and _requested_wait(error) <= _LONGEST_WAIT_SECONDS
+            )
+
+        attempts = Retrying(
+            retry=retry_if_exception(may_pass),
             stop=stop_after_attempt(_ATTEMPTS),
-            wait=wait_exponential(0.5),
+            wait=_wait,
+            before_sleep=lambda state: log.warning(
+                "The Hub is busy or out of reach; asking again in %.0f s", state.upcoming_sleep
+            ),
             reraise=True,
-        )(attempt)
+        )
+        try:
+            return attempts(request)
+        except _FAILURES as error:
+            raise self._explain(error) from None
+
+    def _gated(self) -> InputError:
+        repo = self.reference.location
+        then = (
+            "with the account of the token in use, and let that token read gated repositories"
+            if hub.get_token()
+            else f"then {_TOKEN_HINT}"
+        )
+        return InputError(
+            f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, {then}."
+        )
 
     def _explain(self, error: BaseException) -> BaseException:
         source, repo = self.reference, self.reference.location
@@ -129,10 +163,7 @@ class HubOrigin(Origin):
                 "to offline. Unset HF_HUB_OFFLINE, or give a folder that holds it."
             )
         if isinstance(error, errors.GatedRepoError):
-            return InputError(
-                f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, then "
-                f"{_TOKEN_HINT}."
-            )
+            return self._gated()
         if isinstance(error, errors.RevisionNotFoundError):
             return InputError(f"{repo} has no revision '{source.revision}'. Check `revision`.")
         if isinstance(error, errors.HFValidationError) or status in (400, 401, 403, 404):
@@ -143,11 +174,59 @@ class HubOrigin(Origin):
             )
         if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
             return error  # such as a full disk
+        if status == 429:
+            wait = f"{seconds:,.0f} s" if (seconds := _requested_wait(error)) else "five minutes"
+            return TransientError(
+                f"The Hub refused {repo}, because this address or account is over its rate limit. "
+                f"Run again in {wait}. For a higher limit, {_TOKEN_HINT}."
+            )
+        if isinstance(error, RuntimeError) or "xet" in type(error).__name__.lower():
+            return TransientError(
+                f"Downloading {repo} from the Hub's Xet storage failed: {error}. If a firewall "
+                "blocks that storage, set HF_HUB_DISABLE_XET=1 to download over plain HTTP."
+            )
         return TransientError(
             f"Cannot reach the Hub at {hub.constants.ENDPOINT} for {repo}: {error}. Check the "
             "network and HF_ENDPOINT, give a folder, or set HF_HUB_OFFLINE=1 to use what has "
             "been downloaded."
         )
+
+
+def _list_folder(repo: str, commit: str | None, prefix: str) -> Iterator[RepoFile]:
+    """The files of one folder. The client's own `list_repo_tree` takes no timeout."""
+    folder = quote(prefix.rstrip("/"), safe="")
+    url = f"{hub.constants.ENDPOINT}/api/models/{repo}/tree/{commit}/{folder}".rstrip("/")
+    while url:
+        page = hub.get_session().get(url, headers=build_hf_headers(), timeout=_TIMEOUT_SECONDS)
+        hf_raise_for_status(page)
+        yield from (RepoFile(**item) for item in page.json() if item["type"] == "file")
+        url = page.links.get("next", {}).get("url", "")
+
+
+def _is_masked(listing: Listing) -> bool:
+    """To someone who may not read a gated repository, the Hub lists asterisks for each hash."""
+    hashes = [entry.sha256 for entry in listing.files.values() if entry.sha256]
+    return not all(map(_SHA256.fullmatch, hashes))
+
+
+def _wait(state: RetryCallState) -> float:
+    error = state.outcome.exception() if state.outcome else None
+    return max(2.0 ** (state.attempt_number - 2), _requested_wait(error))
+
+
+def _requested_wait(error: BaseException | None) -> float:
+    """The seconds that a refusal asks for, in its Retry-After or RateLimit header; else 0."""
+    if isinstance(error, errors.LocalEntryNotFoundError):
+        error = error.__cause__
+    if not isinstance(error, errors.HfHubHTTPError):
+        return 0
+    after = error.response.headers.get("Retry-After", "")
+    if after.isdecimal():
+        return int(after)
+    if date := parsedate_tz(after):
+        return max(0, mktime_tz(date) - time.time())
+    reset = re.search(r"\bt=(\d+)", error.response.headers.get("RateLimit", ""))
+    return int(reset[1]) if reset and error.response.status_code == 429 else 0
 
 
 def _matches(file: Path, entry: Entry) -> bool:
