@@ -37,22 +37,28 @@ def convert(
     subfolder: Subfolder = None,
     json: JsonOption = False,
 ) -> None:
-    """Convert a Llama, Mistral, Qwen2 or Qwen3 model to a TensorRT-LLM checkpoint."""
+    """Convert a Hugging Face model, such as a Llama or a Qwen, to a TensorRT-LLM checkpoint."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin on our cores
 
     from enginesmith.checkpoint import convert_checkpoint, read_convertible
     from enginesmith.files import new_folder
     from enginesmith.lora.spec import read_adapter
     from enginesmith.model.config import check_layout, resolve_dtype
-    from enginesmith.sources import local_copy
+    from enginesmith.sources import local_copy, source_warnings
+    from enginesmith.sources.companions import adapter_tokenizer_warnings
 
     # Everything that the configs can show is refused before any weights are downloaded.
     place: dict[str, Any] = {"revision": revision, "subfolder": subfolder}
-    spec = read_convertible(local_copy(model, "model", weights=False, **place))
+    configs = local_copy(model, "model", weights=False, **place)
+    spec = read_convertible(configs)
     check_layout(spec, tp_size, pp_size)
     resolved, warnings = resolve_dtype(spec, dtype)
+    warnings += source_warnings(model, "model", **place)
     for adapter in merge or ():
-        warnings += read_adapter(local_copy(adapter, "adapter", weights=False), spec).warnings
+        settings = local_copy(adapter, "adapter", weights=False)
+        warnings += read_adapter(settings, spec).warnings
+        warnings += source_warnings(adapter, "adapter")
+        warnings += adapter_tokenizer_warnings(settings, configs)
     with new_folder(out) as folder:
         convert_checkpoint(
             local_copy(model, "model", **place),
@@ -82,12 +88,17 @@ def convert_lora(
     from enginesmith.lora import convert_adapter
     from enginesmith.lora.spec import read_adapter
     from enginesmith.model.config import read_model, resolve_dtype
-    from enginesmith.sources import local_copy
+    from enginesmith.sources import local_copy, source_warnings
+    from enginesmith.sources.companions import adapter_tokenizer_warnings
 
     place: dict[str, Any] = {"revision": revision, "subfolder": subfolder}
-    base = read_model(local_copy(model, "model", weights=False))
+    configs = local_copy(model, "model", weights=False)
+    base = read_model(configs)
     resolved, _ = resolve_dtype(base, dtype)
-    spec = read_adapter(local_copy(adapter, "adapter", weights=False, **place), base)
+    settings = local_copy(adapter, "adapter", weights=False, **place)
+    spec = read_adapter(settings, base)
+    warnings = [*spec.warnings, *source_warnings(adapter, "adapter", **place)]
+    warnings += adapter_tokenizer_warnings(settings, configs)
     with new_folder(out) as folder:
         source = local_copy(adapter, "adapter", **place)
         convert_adapter(source, folder, model=base, dtype=resolved, peft=False)
@@ -95,7 +106,7 @@ def convert_lora(
     needs = spec.capacity
     summary = f"{resolved}, rank {needs.max_rank}, modules {' '.join(needs.modules)}"
     facts = {"dtype": resolved, **needs.model_dump()}
-    _report(out, files, summary, facts, list(spec.warnings), json)
+    _report(out, files, summary, facts, warnings, json)
 
 
 def _sizes(folder: Path) -> dict[str, int]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from enginesmith.errors import InputError
 from enginesmith.files import read_text
+from enginesmith.sources.companions import unused_file_warnings
 from enginesmith.sources.locations import Kind, Reference
 
 
@@ -30,6 +31,19 @@ def local_copy(
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     files.link_into(folder, weights=weights)
     return folder
+
+
+def source_warnings(
+    source: str, kind: Kind, *, revision: str | None = None, subfolder: str | None = None
+) -> list[str]:
+    """Warnings about the files of a source that `local_copy` leaves out or nothing reads."""
+    reference = Reference(kind, source, revision, subfolder).located(Path.cwd())
+    if reference.scheme == "folder":
+        return unused_file_warnings(reference, [p.name for p in Path(str(reference)).iterdir()])
+
+    from enginesmith.sources.files import SourceFiles
+
+    return list(SourceFiles.open(reference).source.warnings)
 
 
 def _is_clean(folder: Path, kind: Kind) -> bool:

@@ -14,6 +14,7 @@ from enginesmith.errors import EnginesmithError
 from enginesmith.files import read_json, read_text
 from enginesmith.hashing import key_of
 from enginesmith.sources import selection
+from enginesmith.sources.companions import ADAPTER_TOKENIZER_FILES, unused_file_warnings
 from enginesmith.sources.locations import Reference
 from enginesmith.sources.origin import Entry, Origin
 from enginesmith.sources.source import Source, config_digest
@@ -69,7 +70,8 @@ class SourceFiles:
         digest = config_digest(read(config))
         weights, index = selection.weight_files(reference, offered, read)
         wanted = {config, index, *weights}
-        wanted.update(selection.TOKENIZER_FILES if reference.kind == "model" else ())
+        is_model = reference.kind == "model"
+        wanted.update(selection.TOKENIZER_FILES if is_model else ADAPTER_TOKENIZER_FILES)
         root_first = sorted(map(PurePosixPath, listing.files), key=lambda path: len(path.parts))
         paths = {path.name: str(path) for path in root_first if selection.is_license(path.name)}
         paths |= {name: path for name, path in offered.items() if name in wanted}
@@ -80,6 +82,7 @@ class SourceFiles:
             files={path: listing.files[path] for path in paths.values()},
             weights=tuple(weights),
             config_digest=digest,
+            warnings=tuple(unused_file_warnings(reference, offered)),
         )
         return cls(source, store)
 

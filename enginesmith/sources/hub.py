@@ -8,12 +8,11 @@ import time
 from collections.abc import Callable, Iterator
 from email.utils import mktime_tz, parsedate_tz
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 import huggingface_hub as hub
 from huggingface_hub import errors
-from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_attempt
 
@@ -84,9 +83,9 @@ class HubOrigin(Origin):
         files = {}
         for prefix in self.folders:
             for item in _list_folder(repo, info.sha, prefix):
-                sha256 = item.lfs.sha256 if item.lfs else None
-                stamp = sha256 or item.blob_id
-                files[item.path] = Entry(size=item.size, stamp=stamp, sha256=sha256)
+                sha256 = (item.get("lfs") or {}).get("oid")
+                stamp = sha256 or item["oid"]
+                files[item["path"]] = Entry(size=item["size"], stamp=stamp, sha256=sha256)
         license_ = getattr(info.card_data, "license", None)
         listing = Listing(files=files, revision=info.sha, license=license_ and str(license_))
         if _is_masked(listing):
@@ -192,14 +191,14 @@ class HubOrigin(Origin):
         )
 
 
-def _list_folder(repo: str, commit: str | None, prefix: str) -> Iterator[RepoFile]:
+def _list_folder(repo: str, commit: str | None, prefix: str) -> Iterator[dict[str, Any]]:
     """The files of one folder. The client's own `list_repo_tree` takes no timeout."""
     folder = quote(prefix.rstrip("/"), safe="")
     url = f"{hub.constants.ENDPOINT}/api/models/{repo}/tree/{commit}/{folder}".rstrip("/")
     while url:
         page = hub.get_session().get(url, headers=build_hf_headers(), timeout=_TIMEOUT_SECONDS)
         hf_raise_for_status(page)
-        yield from (RepoFile(**item) for item in page.json() if item["type"] == "file")
+        yield from (item for item in page.json() if item["type"] == "file")
         url = page.links.get("next", {}).get("url", "")
 
 

@@ -62,6 +62,8 @@ class Source(Value):
     """By that path."""
     weights: tuple[str, ...] = ()
     config_digest: str = ""
+    warnings: tuple[str, ...] = ()
+    """About files beside the weights that are left out."""
 
     def entry(self, name: str) -> Entry:
         return self.files[self.paths[name]]

@@ -1,0 +1,61 @@
+import json
+
+import pytest
+
+from enginesmith.sources import local_copy, source_warnings
+from enginesmith.sources.companions import adapter_tokenizer_warnings, missing_tokenizer_warnings
+from enginesmith.sources.files import SourceFiles
+from enginesmith.sources.locations import Reference
+from tests.support.edits import changed_copy
+
+
+@pytest.fixture
+def model(tmp_path):
+    return changed_copy("models/mistral", tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("tekken.json", "only as tekken.json"),
+        ("tokenizer.model.v3", "only as tokenizer.model.v3"),
+        ("adapter_config.json", "also holds an adapter"),
+        ("model.safetensors.index.json", "two saves"),
+        ("non_lora_trainables.bin", "non_lora_trainables.bin"),
+    ],
+)
+def test_a_file_that_is_left_out_is_named(model, name, words):
+    assert source_warnings(str(model), "model") == []
+    (model / name).write_text("{}")
+    [warning] = SourceFiles.open(Reference("model", str(model))).source.warnings
+    assert words in warning
+    assert source_warnings(str(model), "model") == [warning]
+
+
+def test_tekken_beside_a_usable_tokenizer_needs_no_word(model):
+    assert "no tokenizer" in missing_tokenizer_warnings(model)[0]
+    for name in ("tekken.json", "tokenizer.json"):
+        (model / name).write_text("{}")
+    assert source_warnings(str(model), "model") == missing_tokenizer_warnings(model) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("tokenizer_config.json", {"eos_token": "<turn>"}, "end token (<turn>)"),
+        ("special_tokens_map.json", {"eos_token": {"content": "<turn>"}}, "end token (<turn>)"),
+        ("generation_config.json", {"eos_token_id": [2, 77]}, "end token id (77)"),
+        ("chat_template.jinja", "other", "chat template"),
+        ("tokenizer_config.json", {"eos_token": {"content": "</s>"}, "pad_token": "</s>"}, None),
+        ("chat_template.jinja", "{{ messages }}\n", None),
+    ],
+)
+def test_an_adapters_own_tokenizer_is_compared(model, tmp_path, name, content, words):
+    settings = {"eos_token": "</s>", "chat_template": "{{ messages }}"}
+    (model / "tokenizer_config.json").write_text(json.dumps(settings))
+    (model / "generation_config.json").write_text('{"eos_token_id": 2}')
+    adapter = changed_copy("adapters/qv-only", tmp_path / "adapter")
+    (adapter / name).write_text(content if isinstance(content, str) else json.dumps(content))
+    taken = SourceFiles.open(Reference("adapter", str(adapter))).small_files()
+    warnings = adapter_tokenizer_warnings(taken, local_copy(str(model), "model"))
+    assert [words in warning for warning in warnings] == ([True] if words else [])
