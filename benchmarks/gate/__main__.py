@@ -12,12 +12,12 @@ from benchmarks.gate.recorder import Setup, record, set_up
 from benchmarks.gate.runs import ENGINES, FAULTY, HEALTHY, HELD_OUT, Run
 from benchmarks.measure import hardware
 from enginesmith.engine.runtime import Recording
-from enginesmith.gate.conduct import Vocabulary, passage_of
-from enginesmith.gate.diagnosis import Subject
-from enginesmith.gate.examination import examine
-from enginesmith.gate.reference import Reference
+from enginesmith.gate.diagnosis.search import EngineUnderTest
+from enginesmith.gate.judge.checks import judge_group
+from enginesmith.gate.judge.protocol import Vocabulary, continuation_of
+from enginesmith.gate.reference.model import ReferenceModel
+from enginesmith.gate.reference.scores import Precision
 from enginesmith.gate.report import Measurement
-from enginesmith.gate.scores import Precision
 from tests.support.environment import SAFE_ENVIRONMENT
 
 
@@ -34,23 +34,23 @@ class Outcome:
     measurement: Measurement | None
 
 
-def judge(setup: Setup, run: Run, reference: Reference) -> Outcome:
+def judge(setup: Setup, run: Run, reference: ReferenceModel) -> Outcome:
     group = setup.group(run)
     recording = Recording.model_validate_json(setup.recording_path(run).read_bytes())
     vocabulary = Vocabulary(setup.tokens, setup.vocab_size)
     precision = Precision(run.engine.dtype)
-    subject = Subject(vocabulary, precision, run.engine.tp_size, tuple(setup.adapters))
-    result = examine(group, recording, reference, subject)
+    engine = EngineUnderTest(vocabulary, precision, run.engine.tp_size, tuple(setup.adapters))
+    result = judge_group(group, recording, reference, engine)
 
     # An answer is the reference's greedy text exactly when no token has any regret. Both simpler
     # checks also get every run that left a request without an answer.
     answers = {answer.id: answer for answer in recording.answers}
-    passages = [
-        passage_of(request, answers[request.id], vocabulary) if request.id in answers else None
+    continuations = [
+        continuation_of(request, answers[request.id], vocabulary) if request.id in answers else None
         for request in group.requests
     ]
-    scores = reference.score([passage for passage in passages if passage])
-    unanswered = len(scores) < len(passages)
+    scores = reference.score([continuation for continuation in continuations if continuation])
+    unanswered = len(scores) < len(continuations)
     overran = any(set(answers[r.id].output_ids) & set(r.end_ids) for r in group.requests if answers)
     found = result.finding
     return Outcome(
@@ -119,7 +119,7 @@ def main() -> None:
         for engine in ENGINES:
             if on_engine := [run for run in missing if run.engine == engine]:
                 record(setup, engine, on_engine)
-        reference = Reference(setup.model_dir, setup.adapters, (), Path(scratch) / "offload")
+        reference = ReferenceModel(setup.model_dir, setup.adapters, (), Path(scratch) / "offload")
         outcomes = []
         for run in chosen:
             outcomes.append(judge(setup, run, reference))

@@ -13,6 +13,8 @@ from enginesmith.model.tokens import Tokens, load_tokens
 
 @dataclass(frozen=True, kw_only=True)
 class GateJob:
+    """An engine, the runtimes to try it in, and the originals that it must answer like."""
+
     bundle: Bundle
     runtimes: Sequence[Runtime]
     settings: GateSettings
@@ -25,9 +27,9 @@ class GateJob:
     workdir: Path
     """Receives each runtime's logs and recording, under its name."""
     digests: Mapping[str, str] = field(default_factory=dict)
-    """Of engine, draft, tokenizer, serving, model and adapters/<name>, for verdict keys."""
+    """Digests for the verdict keys, named engine, draft, tokenizer, serving, model, adapters/X."""
     checkpoint: Callable[[], Path] | None = None
-    """Called only after a failure, to tell a bad conversion from a bad runtime."""
+    """Gets the checkpoint after a failure, to tell a bad conversion from a bad runtime."""
     draft_tokenizer: Path | None = None
     reproduce: str = ""
     """A command that repeats this run."""
@@ -42,6 +44,8 @@ class GateJob:
 
 
 class VerdictCache(Protocol):
+    """Keeps the verdict of each group of requests between runs."""
+
     def get(self, key: str, /) -> dict[str, Any] | None: ...
 
     def put(self, key: str, verdict: dict[str, Any], /) -> None: ...

@@ -40,6 +40,8 @@ _WHAT = ("lanterns", "maps", "apples", "clocks", "letters", "boats", "coins", "d
 
 @dataclass(frozen=True)
 class Prompt:
+    """A prompt's token ids, and its text where a client could send that instead."""
+
     ids: tuple[int, ...]
     text: str | None = None
     """Set only if the tokenizer turns it into exactly `ids`."""
@@ -57,12 +59,13 @@ class PromptWriter:
         self._longest = longest
 
     def whole(self, text: str) -> Prompt:
-        """As a client's text is read: with BOS if the tokenizer adds one, but never two."""
+        """Read text as a client's is read: with BOS if the tokenizer adds one, but never two."""
         if self._tokens.adds_bos:
             text = text.removeprefix(self._tokenizer.bos_token or "") or text
         return Prompt(tuple(self._tokenizer.encode(text, verbose=False)), text)
 
     def plain(self, text: str, length: int | None = None) -> Prompt:
+        """Read text, and cut it to `length` tokens or to the longest prompt."""
         prompt, length = self.whole(text), length or self._longest
         if len(prompt.ids) <= length:
             return prompt
@@ -71,7 +74,7 @@ class PromptWriter:
         return shortened if shortened.ids == ids and shortened.text else Prompt(ids)
 
     def chat(self, text: str) -> Prompt | None:
-        """None if the model has no chat template that takes a lone question."""
+        """Put a question in the model's chat template, if it has one that takes it."""
         if not self._tokenizer.chat_template:
             return None
         question = Message(role="user", content=text)
@@ -87,28 +90,32 @@ class PromptWriter:
         return replace(prompt, messages=(question,)) if prompt == self.whole(rendered) else prompt
 
     def seeded(self, length: int) -> Prompt:
+        """Draw a prompt of ordinary token ids, always the same for one length."""
         special = {*self._tokens.end_ids, self._tokens.pad_id, self._tokens.bos_id}
         ordinary = [id_ for id_ in range(self._vocab_size) if id_ not in special]
         ids = random.Random(length).choices(ordinary, k=length)
         return Prompt((*self._start(), *ids)[:length])
 
     def short_seeded(self, lengths: tuple[int, ...] = SEEDED_LENGTHS) -> list[Prompt]:
+        """Draw one prompt of each length that fits."""
         fitting = dict.fromkeys(min(length, self._longest) for length in lengths)
         return [self.seeded(length) for length in fitting]
 
     def openings(self) -> list[Prompt]:
+        """Return the texts to continue that an adapter is tried on."""
         if self._tokenizer is None:
             return self.short_seeded(SEEDED_OPENING_LENGTHS)
         return [self.plain(text) for text in OPENINGS]
 
     def long(self, length: int) -> Prompt:
+        """Write a prompt of `length` tokens that does not repeat itself."""
         if self._tokenizer is None:
             return self.seeded(length)
         # No sentence is shorter than 8 tokens.
         return self.plain(" ".join(islice(_records(), length // 8 + 1)), length)
 
     def leading_to(self, end_id: int) -> Prompt:
-        """A pattern that a trained model goes on with `end_id`, even one that it rarely uses."""
+        """Write a pattern that a trained model goes on with `end_id`, even a rare one."""
         if self._tokenizer is None:
             words = self.seeded(4).ids[-3:]
         else:

@@ -11,6 +11,7 @@ Status = Literal["passed", "wrong", "could_not_run", "not_shown", "skipped"]
 
 
 def worst(statuses: Iterable[Status]) -> Verdict:
+    """Return the verdict that some checks add up to."""
     found = set(statuses)
     if "wrong" in found:
         return "wrong"
@@ -37,6 +38,8 @@ class Sample(Value):
 
 
 class Check(Value):
+    """One row of the report for one runtime, such as `chat` or `long prompt`."""
+
     name: str
     status: Status
     detail: str
@@ -61,6 +64,8 @@ class Measurement(Value):
 
 
 class Finding(Value):
+    """The cause of a failure, with the evidence for it and its fix."""
+
     cause: str
     """A key of `causes.CAUSES`, such as adapter_sliced or unexplained."""
     summary: str
@@ -72,7 +77,7 @@ class Finding(Value):
 
 
 class GroupResult(Value):
-    """Checks that depend on the same files, and so are run, judged and cached together."""
+    """The checks of one group of requests, as they are cached."""
 
     format_version: int = 1
     name: str
@@ -88,6 +93,8 @@ class GroupResult(Value):
 
 
 class RuntimeReport(Value):
+    """All that the gate found in one runtime."""
+
     verdict: Verdict
     passed: bool
     diagnosis: str | None
@@ -107,7 +114,7 @@ class RuntimeReport(Value):
 
     @property
     def blocking_verdict(self) -> Verdict:
-        """An advisory runtime may answer as it likes, but it was asked for and so must run."""
+        """The verdict that counts. An advisory runtime must run, but may answer as it likes."""
         if not self.advisory:
             return self.verdict
         statuses = (check.status for check in self.checks.values())
@@ -120,6 +127,8 @@ class RuntimeReport(Value):
 
 
 class Report(Value):
+    """The gate's verdict on an engine, over all of its runtimes."""
+
     format_version: int = 1
     title: str
     verdict: Verdict
@@ -135,8 +144,15 @@ class Report(Value):
     stages: dict[str, dict[str, float]] = {}
     """The pipeline's `wall_seconds` and `gpu_seconds` for each stage so far."""
 
+    @property
+    def status(self) -> Status:
+        """The verdict for a heading, which tells checks that proved nothing from a failed run."""
+        seen = {check.status for each in self.runtimes.values() for check in each.checks.values()}
+        only_unproven = "not_shown" in seen and "could_not_run" not in seen
+        return "not_shown" if self.verdict == "could_not_run" and only_unproven else self.verdict
+
     def reason(self) -> str:
-        """Why it did not pass, for an error message."""
+        """Say why the engine did not pass, for an error message."""
         lines = []
         for name, runtime in self.runtimes.items():
             if runtime.blocking_verdict == "passed":
@@ -147,7 +163,7 @@ class Report(Value):
         return "\n".join([*lines, *self.notes])
 
     def summary(self) -> dict[str, Any]:
-        """For the manifest."""
+        """Return the part of the report that a release's manifest keeps."""
         return {
             "verdict": self.verdict,
             "suite": self.settings["suite"],

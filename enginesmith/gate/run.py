@@ -10,13 +10,15 @@ from enginesmith.engine.runtime import Recording, Runtime
 from enginesmith.files import read_json
 from enginesmith.gate import suite
 from enginesmith.gate.job import GateJob, VerdictCache
-from enginesmith.gate.judge import describe_rule
+from enginesmith.gate.judge.rules import describe_rule
+from enginesmith.gate.recording import record_answers
+from enginesmith.gate.reference.scores import Precision
 from enginesmith.gate.report import Finding, GroupResult, Report, RuntimeReport, worst
-from enginesmith.gate.scores import Precision
-from enginesmith.gate.settings import identity
+from enginesmith.gate.settings import JUDGE_VERSION, identity
 from enginesmith.gate.suite import Group, Suite
 from enginesmith.hashing import key_of
-from enginesmith.model.tokens import Tokens
+
+__all__ = ["GateJob", "judge_recordings", "pending_groups", "record_answers", "run_gate"]
 
 logger = logging.getLogger(__name__)
 
@@ -37,65 +39,46 @@ def pending_groups(
     job: GateJob, runtime: Runtime, verdicts: VerdictCache | None
 ) -> dict[str, Group]:
     """Return the groups of requests that have no verdict yet for a runtime, by verdict key."""
-    groups = plan_groups(job, runtime, job.tokens)
-    keyed = {_verdict_key(job, runtime, group): group for group in groups}
-    return {key: g for key, g in keyed.items() if verdicts is None or not _recall(verdicts, key)}
-
-
-def record_answers(job: GateJob, runtime: Runtime, groups: Sequence[Group]) -> Recording:
-    """Send the groups' requests to a runtime. Its logs go under `job.workdir / runtime.name`."""
-    from enginesmith.gate.trial import Trial
-
-    started = time.monotonic()
-    recording = Trial(job, job.tokens).record(runtime, groups)
-    return recording.model_copy(update={"wall_seconds": round(time.monotonic() - started, 1)})
+    planned = _plan_groups(job, runtime)
+    return {key: group for key, group in planned.items() if not _stored_verdict(verdicts, key)}
 
 
 def judge_recordings(
     job: GateJob, recordings: Mapping[str, Recording], verdicts: VerdictCache | None = None
 ) -> Report:
     """Judge what the runtimes recorded against the reference, reusing the verdicts there are."""
-    plans = {runtime.name: plan_groups(job, runtime, job.tokens) for runtime in job.runtimes}
-    keys = {
-        (runtime.name, group.name): _verdict_key(job, runtime, group)
-        for runtime in job.runtimes
-        for group in plans[runtime.name]
-    }
+    plans = {runtime.name: _plan_groups(job, runtime) for runtime in job.runtimes}
     results: dict[str, dict[str, GroupResult]] = {name: {} for name in plans}
-    for (name, group_name), key in keys.items():
-        if verdicts is not None and (known := _recall(verdicts, key)):
-            results[name][group_name] = known
-    pending = {
-        name: [group for group in groups if group.name not in results[name]]
-        for name, groups in plans.items()
-    }
+    pending: dict[str, list[Group]] = {name: [] for name in plans}
+    for name, planned in plans.items():
+        for key, group in planned.items():
+            if stored := _stored_verdict(verdicts, key):
+                results[name][group.name] = stored
+            else:
+                pending[name].append(group)
 
     timings = {name: recording.wall_seconds for name, recording in recordings.items()}
+    recordings = {name: recordings.get(name) or Recording(runtime=name) for name in plans}
     if any(pending.values()):
-        from enginesmith.gate.trial import Trial
+        from enginesmith.gate.judge.comparator import Comparator
 
-        unasked = {name: Recording(runtime=name) for name in plans}
         started = time.monotonic()
-        Trial(job, job.tokens).judge(pending, {**unasked, **recordings}, results)
+        Comparator(job).judge(pending, recordings, results)
         timings["reference"] = round(time.monotonic() - started, 1)
 
-    for (name, group_name), key in keys.items():
-        result = results[name][group_name]
-        if verdicts is not None and not result.cached and _is_settled(result):
-            verdicts.put(key, result.model_dump(mode="json"))
-    reports = {
-        runtime.name: _runtime_report(
-            job,
-            runtime,
-            [results[runtime.name][group.name] for group in plans[runtime.name]],
-            recordings.get(runtime.name),
-        )
-        for runtime in job.runtimes
-    }
+    reports = {}
+    for runtime in job.runtimes:
+        name = runtime.name
+        judged = {key: results[name][group.name] for key, group in plans[name].items()}
+        for key, result in judged.items():
+            if verdicts is not None and not result.cached and result.verdict != "could_not_run":
+                verdicts.put(key, result.model_dump(mode="json"))
+        reports[name] = _runtime_report(job, runtime, list(judged.values()), recordings[name])
     return _report(job, reports, timings)
 
 
-def plan_groups(job: GateJob, runtime: Runtime, tokens: Tokens) -> list[Group]:
+def _plan_groups(job: GateJob, runtime: Runtime) -> dict[str, Group]:
+    """Return every group of requests for a runtime, by verdict key."""
     engine = job.bundle.engine
     limits = runtime.limits(engine)
     context = read_json(job.model_dir / "config.json").get("max_position_embeddings")
@@ -103,11 +86,13 @@ def plan_groups(job: GateJob, runtime: Runtime, tokens: Tokens) -> list[Group]:
         # Past its context the original is no reference: it may not even run.
         limits = limits.model_copy(update={"max_seq_len": context})
     speculates = runtime.speculates and job.bundle.draft_dir is not None
-    planned = Suite(job.settings, tokens, engine.vocab_size, limits, runtime.name)
-    return planned.groups(sorted(job.adapters), speculates)
+    planned = Suite(job.settings, job.tokens, engine.vocab_size, limits, runtime.name)
+    groups, version = planned.groups(sorted(job.adapters), speculates), runtime.installed_version()
+    return {_verdict_key(job, runtime, version, group): group for group in groups}
 
 
-def _verdict_key(job: GateJob, runtime: Runtime, group: Group) -> str:
+def _verdict_key(job: GateJob, runtime: Runtime, version: str, group: Group) -> str:
+    """Hash all that can change a verdict: the files, the runtime, the requests and the rules."""
     unused = {f"adapters/{name}" for name in job.adapters if name not in group.adapters}
     unused |= set() if runtime.takes_text else {"serving"}
     unused |= set() if group.name == suite.SPECULATIVE else {"draft"}
@@ -115,15 +100,16 @@ def _verdict_key(job: GateJob, runtime: Runtime, group: Group) -> str:
     return key_of(
         {
             "files": {name: digest for name, digest in job.digests.items() if name not in unused},
-            "runtime": [engine.toolchain, engine.version, runtime.name],
-            "group": [group.name, *group.adapters],
-            "suite": identity(job.settings) | {"runtimes": None},
+            "runtime": [engine.toolchain, engine.version, runtime.name, version],
+            "group": [group.name, group.adapters, group.skipped],
+            "requests": [[request.model_dump() for request in batch] for batch in group.batches],
+            "rules": [JUDGE_VERSION, job.settings.tolerance],
         }
     )
 
 
-def _recall(verdicts: VerdictCache, key: str) -> GroupResult | None:
-    stored = verdicts.get(key)
+def _stored_verdict(verdicts: VerdictCache | None, key: str) -> GroupResult | None:
+    stored = None if verdicts is None else verdicts.get(key)
     try:
         return GroupResult.model_validate(stored | {"cached": True}) if stored else None
     except ValidationError:
@@ -131,12 +117,8 @@ def _recall(verdicts: VerdictCache, key: str) -> GroupResult | None:
         return None
 
 
-def _is_settled(result: GroupResult) -> bool:
-    return result.verdict != "could_not_run"
-
-
 def _runtime_report(
-    job: GateJob, runtime: Runtime, groups: Sequence[GroupResult], recording: Recording | None
+    job: GateJob, runtime: Runtime, groups: Sequence[GroupResult], recording: Recording
 ) -> RuntimeReport:
     verdict = worst(group.verdict for group in groups)
     wrong_first = sorted(groups, key=lambda group: group.verdict != "wrong")
@@ -144,7 +126,7 @@ def _runtime_report(
     for group in wrong_first:
         if group.finding:
             findings.setdefault(group.finding.summary, group.finding)
-    log = recording.log if recording and verdict != "passed" else ""
+    log = recording.log if verdict != "passed" else ""
     return RuntimeReport(
         verdict=verdict,
         passed=verdict == "passed",
@@ -155,7 +137,7 @@ def _runtime_report(
         reproduce=job.reproduce,
         groups=tuple(groups),
         log="\n".join(log.splitlines()[-_LOG_LINES:]),
-        details=recording.details if recording else {},
+        details=recording.details,
     )
 
 

@@ -11,11 +11,14 @@ from enginesmith.errors import InputError
 from enginesmith.prompts import Prompts
 from enginesmith.values import LONGEST_WAIT_SECONDS, BatchSize, Count, OneOrMore, Section, Tokens
 
-# Part of every verdict's key. Raise it with any change to the suite or the rules.
-JUDGE_VERSION = 1
+# Part of every verdict's key. Raise it with any change to the suite or the rules:
+# tests/gate/test_version.py fails until you do.
+JUDGE_VERSION = 2
 
 
 class GateSettings(Section):
+    """What the gate asks each runtime, and how strictly it judges."""
+
     runtimes: OneOrMore[str] = Field(default=("python", "cpp"), min_length=1)
     prompts: Prompts = ()
     """Text, sent as it is, or token ids. Added to the suite."""
@@ -39,7 +42,7 @@ class GateSettings(Section):
 
 
 def tightest_limits(runtimes: Iterable[Runtime], engine: EngineInfo) -> Limits:
-    """Of the runtime that takes the shortest prompts."""
+    """Return the limits of the runtime that takes the shortest prompts."""
     return min((runtime.limits(engine) for runtime in runtimes), key=longest_prompt)
 
 
@@ -63,12 +66,14 @@ def check_prompts(
 
 
 def longest_prompt(limits: Limits) -> int:
+    """Return the longest prompt that leaves room for one token of answer."""
     return min(limits.max_input_len, limits.max_seq_len - 1)
 
 
 def check_prompt_ids(
     number: int, ids: tuple[int, ...], vocab_size: int, longest: int, taker: str
 ) -> None:
+    """Refuse a prompt that is empty, too long for `taker`, or outside the vocabulary."""
     if not ids:
         raise InputError(f"validate: prompt {number} has no tokens. Write some text in it.")
     if max(ids) >= vocab_size:
@@ -84,6 +89,6 @@ def check_prompt_ids(
 
 
 def identity(settings: GateSettings) -> dict[str, Any]:
-    """What a key holds of these settings: everything that can change a verdict."""
+    """Return the settings that can change a verdict, and the judge's version, for a key."""
     chosen = settings.model_dump(mode="json", exclude={"timeout_seconds", "prompts_file"})
     return chosen | {"runtimes": sorted(settings.runtimes), "judge": JUDGE_VERSION}

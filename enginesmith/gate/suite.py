@@ -20,6 +20,8 @@ SHORT_ANSWER = 12
 
 @dataclass(frozen=True)
 class Group:
+    """Requests that depend on the same files, and so are run, judged and cached together."""
+
     name: str
     batches: tuple[tuple[Request, ...], ...]
     adapters: tuple[str, ...] = ()
@@ -32,15 +34,17 @@ class Group:
 
 
 def adapter_check(name: str) -> str:
+    """Return the name of the check, and of the group, that tries one adapter."""
     return f"adapter {name}"
 
 
 def check_of(request: Request) -> str:
+    """Return the name of the check that a request belongs to."""
     return request.id.rpartition("/")[0]
 
 
 class Suite:
-    """Ids name the check and are the same in every runtime, so answers can be set side by side."""
+    """Writes one runtime's requests. Their ids name the check, and match across runtimes."""
 
     def __init__(
         self, settings: GateSettings, tokens: Tokens, vocab_size: int, limits: Limits, runtime: str
@@ -64,6 +68,7 @@ class Suite:
         self._every_prompt = [prompt for found in self._prompts.values() for prompt in found]
 
     def groups(self, adapters: Sequence[str], speculates: bool) -> list[Group]:
+        """Return the groups for the base model, each adapter, the mixed batch and the draft."""
         groups = [self._base(), *map(self._adapter, adapters)]
         if adapters:
             groups.append(self._mixed(adapters))
@@ -131,7 +136,7 @@ class Suite:
         return Group(adapter_check(name), self._pack(requests), (name,))
 
     def _mixed(self, adapters: Sequence[str]) -> Group:
-        """Every batch holds the base model. Every other prompt has it last instead of first."""
+        """Put the base model in every batch with adapters, in turns first and last."""
         requests: list[Request] = []
         batches: tuple[tuple[Request, ...], ...] = ()
         # An adapter is likeliest to show on the user's prompts, or else on the last: a chat.
@@ -183,7 +188,7 @@ class Suite:
         return tuple(batches)
 
     def _fits(self, batch: Sequence[Request], size: int) -> bool:
-        """By the rules of the strictest runtime, which runs a batch as one rectangle."""
+        """Tell whether the strictest runtime, which pads a batch to a rectangle, takes it."""
         lengths = [len(request.prompt_ids) for request in batch]
         most_new = max(request.max_new_tokens for request in batch)
         return (

@@ -4,7 +4,8 @@ import shutil
 
 import pytest
 
-from enginesmith.gate.judge import Judge
+from enginesmith.gate.judge.rules import Judge
+from enginesmith.gate.render import markdown
 from tests.drills import faults
 from tests.gate.support import (
     Dead,
@@ -108,6 +109,7 @@ def test_an_untrained_adapter_is_not_a_pass(tiny_model, tmp_path):
     report = Gate(bundle, tiny_model, tmp_path, adapters=adapters)(eager(), settings=FEW)
     assert report.runtimes["python"].checks["adapter blank"].status == "not_shown"
     assert (report.verdict, causes(report)) == ("could_not_run", ["adapter_not_shown"])
+    assert markdown(report).startswith("## engine: NOT SHOWN")
 
 
 def test_a_merge_that_did_not_happen_is_named(gate, tiny_adapters):

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from enginesmith.gate.judge import EVIDENCE, Judge
-from enginesmith.gate.scores import RIVALS, Passage, Score
+from enginesmith.gate.judge.rules import EVIDENCE, Judge
+from enginesmith.gate.reference.scores import RIVALS, Continuation, Score
 
 FLOOR = 0.1
 
@@ -25,8 +25,8 @@ def choices(seed, noise, tokens=256):
 
 
 def judge_of(output_ids, margin=1):
-    passage = Passage(None, (0,), tuple(output_ids))
-    return Judge([passage], [np.full(len(passage), FLOOR)], margin)
+    continuation = Continuation(None, (0,), tuple(output_ids))
+    return Judge([continuation], [np.full(len(continuation), FLOOR)], margin)
 
 
 @pytest.mark.parametrize("tokens", [1, 4, 32, 256])

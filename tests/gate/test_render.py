@@ -68,7 +68,8 @@ def test_markdown_stays_text(report):
     assert not {"img", "a", "em", "h1", "code"} & set(page.tags)
     assert page.tags.count("th") == 5
     assert "<img src=x> [red]a[/b] | `b` *c*" in page.text
-    assert "is not applied" in page.text
+    assert page.text.index("is not applied") < page.text.index("noise floor")
+    assert "&#" not in markdown(report)
 
 
 def test_the_terminal_gets_no_markup_or_escape_from_text(report):

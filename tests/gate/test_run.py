@@ -1,10 +1,13 @@
 """Which verdicts block, and which are kept."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 
 from enginesmith.errors import InputError
+from enginesmith.gate import prompts
+from enginesmith.gate.run import pending_groups
 from tests.drills import faults
 from tests.gate.support import (
     Dead,
@@ -53,6 +56,19 @@ def test_only_what_changed_runs_again(gate):
     assert rerun({}, ONE | {"tolerance": 2}) == everything
     assert rerun({}, name="triton", takes_text=True) == everything
     assert rerun({"serving": "new"}, name="triton", takes_text=True) == everything
+
+
+def test_a_pass_does_not_outlive_its_requests_or_its_runtime(gate, monkeypatch):
+    job, verdicts = replace(gate.job, adapters={}), Verdicts()
+
+    def key(**traits):
+        (found,) = pending_groups(job, eager(**traits), verdicts)
+        return found
+
+    first = key()
+    assert key() == first != key(installed_version=lambda: "2.64.0")
+    monkeypatch.setattr(prompts, "PLAIN", (*prompts.PLAIN, "One more prompt"))
+    assert key() != first
 
 
 def test_a_wrong_verdict_is_kept_with_its_diagnosis(gate):

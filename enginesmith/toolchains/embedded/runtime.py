@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from importlib.metadata import version
 from pathlib import Path
 
 from enginesmith.engine.runtime import Answer, Batch, Bundle, Recording, Request, Runtime
@@ -15,6 +16,9 @@ _LOG_CHARACTERS = 16_000
 class EmbeddedRuntime(Runtime):
     def __init__(self, name: str, compiled: bool) -> None:
         self.name, self.executes_engine = name, compiled
+
+    def installed_version(self) -> str:
+        return version("torch")
 
     def run(
         self, bundle: Bundle, batches: Sequence[Batch], workdir: Path, timeout_seconds: float

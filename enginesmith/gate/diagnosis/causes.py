@@ -91,6 +91,7 @@ _HARMLESS = re.compile(r"\bwarn(ing)?\b|\[W\]|^W\d{4} ", re.IGNORECASE)
 
 
 def finding(cause: str, summary: str, evidence: str) -> Finding:
+    """Return a finding with the fix that belongs to its cause."""
     return Finding(cause=cause, summary=summary, evidence=evidence, fix=CAUSES[cause])
 
 

@@ -17,19 +17,24 @@ from peft.tuners.lora import LoraLayer
 
 from enginesmith.engine.runtime import Request
 from enginesmith.errors import StageError
-from enginesmith.gate.original import MemoryBudget, free_memory, load_original, stored_dtypes
-from enginesmith.gate.rounding import Rounding
-from enginesmith.gate.scores import (
+from enginesmith.gate.reference.faults import DEFAULT_ROPE_BASE, adapted_layers, injected
+from enginesmith.gate.reference.loading import (
+    MemoryBudget,
+    free_memory,
+    load_original,
+    stored_dtypes,
+)
+from enginesmith.gate.reference.rounding import Rounding
+from enginesmith.gate.reference.scores import (
     NO_FAULT,
     RIVALS,
     AdapterShape,
+    Continuation,
     Fault,
     Floats,
-    Passage,
     Precision,
     Score,
 )
-from enginesmith.gate.suspected import DEFAULT_ROPE_BASE, adapted_layers, built_in
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +47,7 @@ class ReferenceFailure(StageError):
     """The original model did not load or run, so nothing can be judged."""
 
 
-class Reference:
+class ReferenceModel:
     """Loads on first use. `release` frees its memory and keeps its scores."""
 
     def __init__(
@@ -59,7 +64,7 @@ class Reference:
         self._merged = {f"merged{index}": folder for index, folder in enumerate(merged)}
         self._folders = {self._names[name]: adapters[name] for name in adapters} | self._merged
         self._loaded: Any = None
-        self._scores: dict[Any, dict[Passage, Score]] = defaultdict(dict)
+        self._scores: dict[Any, dict[Continuation, Score]] = defaultdict(dict)
 
     def release(self) -> None:
         self._loaded = None
@@ -67,16 +72,16 @@ class Reference:
         torch.cuda.empty_cache()
         shutil.rmtree(self._offload_dir, ignore_errors=True)
 
-    def score(self, passages: Sequence[Passage], fault: Fault = NO_FAULT) -> list[Score]:
-        scores = self._cached(passages, fault, None)
+    def score(self, continuations: Sequence[Continuation], fault: Fault = NO_FAULT) -> list[Score]:
+        scores = self._cached(continuations, fault, None)
         if fault == NO_FAULT and not all(np.isfinite(score.leads).all() for score in scores):
             raise ReferenceFailure("its logits are not finite, so its weights are damaged")
         return scores
 
-    def noise(self, passages: Sequence[Passage], precision: Precision) -> list[Floats]:
+    def noise(self, continuations: Sequence[Continuation], precision: Precision) -> list[Floats]:
         """At each choice, how far rounding moves the gap between two likely tokens."""
-        noisy = self._cached(passages, Fault(packed=True), precision)
-        pairs = zip(self.score(passages), noisy, strict=True)
+        noisy = self._cached(continuations, Fault(packed=True), precision)
+        pairs = zip(self.score(continuations), noisy, strict=True)
         errors = [np.pad(rounded.leads - exact.leads, ((0, 0), (0, 1))) for exact, rounded in pairs]
         return [np.nan_to_num(math.sqrt(2) * error.std(axis=1, ddof=1)) for error in errors]
 
@@ -125,46 +130,50 @@ class Reference:
         return self._loaded
 
     def _cached(
-        self, passages: Sequence[Passage], fault: Fault, precision: Precision | None
+        self, continuations: Sequence[Continuation], fault: Fault, precision: Precision | None
     ) -> list[Score]:
         def felt(adapter: str | None) -> Fault:
             return fault if adapter else fault.without_adapter()
 
-        def known(passage: Passage) -> dict[Passage, Score]:
-            return self._scores[felt(passage.adapter), precision, passage.head(0)]
+        def known(continuation: Continuation) -> dict[Continuation, Score]:
+            return self._scores[felt(continuation.adapter), precision, continuation.head(0)]
 
-        def find(passage: Passage) -> Score | None:
-            longer = (s for other, s in known(passage).items() if _begins_with(other, passage))
-            return next((score.head(len(passage)) for score in longer), None)
+        def find(continuation: Continuation) -> Score | None:
+            longer = (
+                s for other, s in known(continuation).items() if _begins_with(other, continuation)
+            )
+            return next((score.head(len(continuation)) for score in longer), None)
 
-        wanted: dict[str | None, list[Passage]] = defaultdict(list)
-        for passage in sorted(passages, key=_length, reverse=True):
-            others = wanted[passage.adapter]
-            if find(passage) is None and not any(_begins_with(each, passage) for each in others):
-                others.append(passage)
+        wanted: dict[str | None, list[Continuation]] = defaultdict(list)
+        for continuation in sorted(continuations, key=_length, reverse=True):
+            others = wanted[continuation.adapter]
+            if find(continuation) is None and not any(
+                _begins_with(each, continuation) for each in others
+            ):
+                others.append(continuation)
         for adapter, missing in wanted.items():
             for batch in _passes(missing):
                 scores = self._score_batch(batch, felt(adapter), precision)
-                for passage, score in zip(batch, scores, strict=True):
-                    known(passage)[passage] = score
-        return [score for score in map(find, passages) if score is not None]
+                for continuation, score in zip(batch, scores, strict=True):
+                    known(continuation)[continuation] = score
+        return [score for score in map(find, continuations) if score is not None]
 
     def _score_batch(
-        self, batch: Sequence[Passage], fault: Fault, precision: Precision | None
+        self, batch: Sequence[Continuation], fault: Fault, precision: Precision | None
     ) -> list[Score]:
         # Padding on the right needs no mask: no real token attends to it.
         rows = [[*each.prompt_ids, *each.output_ids][: _length(each)] for each in batch]
         rows = [row + [0] * (len(rows[0]) - len(row)) for row in rows]
         places = [
-            (row, len(passage.prompt_ids) - 1 + choice)
-            for row, passage in enumerate(batch)
-            for choice in range(len(passage))
+            (row, len(continuation.prompt_ids) - 1 + choice)
+            for row, continuation in enumerate(batch)
+            for choice in range(len(continuation))
         ]
         exact: Sequence[Score | None] = self.score(batch) if precision else [None] * len(batch)
         with self._running(batch[0].adapter, fault) as model:
             with Rounding(precision, self._is_inexact(precision)) if precision else nullcontext():
                 logits = _logits(model, rows, places)
-            parts = logits.split([len(passage) for passage in batch])
+            parts = logits.split([len(continuation) for continuation in batch])
             return [_score(*each) for each in zip(batch, parts, exact, strict=True)]
 
     def _is_inexact(self, precision: Precision) -> bool:
@@ -179,7 +188,7 @@ class Reference:
             for layer in model.modules():
                 if isinstance(layer, LoraLayer):
                     layer.set_adapter(active, inference_mode=True)
-            with built_in(fault, model, name):
+            with injected(fault, model, name):
                 yield model
 
 
@@ -205,36 +214,39 @@ def _failures_explained() -> Iterator[None]:
         raise ReferenceFailure(f"{type(error).__name__}: {error}") from error
 
 
-def _length(passage: Passage) -> int:
+def _length(continuation: Continuation) -> int:
     """Of the input that scores it."""
-    return len(passage.prompt_ids) + len(passage) - 1
+    return len(continuation.prompt_ids) + len(continuation) - 1
 
 
-def _begins_with(longer: Passage, passage: Passage) -> bool:
-    return longer.head(len(passage)) == passage
+def _begins_with(longer: Continuation, continuation: Continuation) -> bool:
+    return longer.head(len(continuation)) == continuation
 
 
-def _passes(longest_first: Sequence[Passage]) -> list[list[Passage]]:
+def _passes(longest_first: Sequence[Continuation]) -> list[list[Continuation]]:
     """Passages of like length share a pass, so that little of it is padding."""
-    batches: list[list[Passage]] = []
-    for passage in longest_first:
+    batches: list[list[Continuation]] = []
+    for continuation in longest_first:
         width = _length(batches[-1][0]) if batches else math.inf
-        if _length(passage) > 0.7 * width and (len(batches[-1]) + 1) * width <= _TOKENS_PER_PASS:
-            batches[-1].append(passage)
+        if (
+            _length(continuation) > 0.7 * width
+            and (len(batches[-1]) + 1) * width <= _TOKENS_PER_PASS
+        ):
+            batches[-1].append(continuation)
         else:
-            batches.append([passage])
+            batches.append([continuation])
     return batches
 
 
-def _score(passage: Passage, logits: torch.Tensor, like: Score | None) -> Score:
+def _score(continuation: Continuation, logits: torch.Tensor, like: Score | None) -> Score:
     """Against the best rivals, or against those of `like`."""
-    ids = [*passage.output_ids, *passage.end_ids[:1]]
+    ids = [*continuation.output_ids, *continuation.end_ids[:1]]
     chosen = torch.tensor(ids, device=logits.device)[:, None]
     own, end_id = logits.gather(1, chosen), None
-    if passage.end_ids:
-        end_id = passage.end_ids[int(logits[-1, list(passage.end_ids)].argmax())]
+    if continuation.end_ids:
+        end_id = continuation.end_ids[int(logits[-1, list(continuation.end_ids)].argmax())]
         own[-1] = logits[-1, end_id]
-        logits[-1, list(passage.end_ids)] = -math.inf
+        logits[-1, list(continuation.end_ids)] = -math.inf
     if like is None:
         rivals = logits.scatter_(1, chosen, -math.inf).topk(RIVALS).indices
     else:

@@ -1,7 +1,7 @@
 import pytest
 
 from enginesmith.engine.runtime import Answer, Request
-from enginesmith.gate.conduct import Vocabulary, misconduct, passage_of
+from enginesmith.gate.judge.protocol import Vocabulary, continuation_of, protocol_error
 from enginesmith.model.tokens import load_tokens
 
 HELLO = (75, 72, 79, 79, 82)
@@ -37,18 +37,18 @@ def vocabulary(tiny_model):
     ],
 )
 def test_what_shows_without_the_reference(vocabulary, changes, cause):
-    found = misconduct(REQUEST, RIGHT.model_copy(update=changes), vocabulary, takes_text=True)
+    found = protocol_error(REQUEST, RIGHT.model_copy(update=changes), vocabulary, takes_text=True)
     assert (found and found.cause) == cause
 
 
 def test_stopping_with_no_end_id_is_early(vocabulary):
     request = REQUEST.model_copy(update={"end_ids": (), "max_new_tokens": 9})
-    assert misconduct(request, RIGHT, vocabulary, takes_text=False).cause == "early_stop"
+    assert protocol_error(request, RIGHT, vocabulary, takes_text=False).cause == "early_stop"
 
 
 @pytest.mark.parametrize("reason", ["end", "length"])
 def test_a_short_answer_counts_as_choosing_an_end_id(vocabulary, reason):
     short = RIGHT.model_copy(update={"output_ids": (), "finish_reason": reason})
-    passage = passage_of(REQUEST, short, vocabulary)
-    assert (len(passage), passage.end_ids) == (1, (2, 3))
-    assert passage_of(REQUEST, RIGHT, vocabulary).end_ids == ()
+    continuation = continuation_of(REQUEST, short, vocabulary)
+    assert (len(continuation), continuation.end_ids) == (1, (2, 3))
+    assert continuation_of(REQUEST, RIGHT, vocabulary).end_ids == ()

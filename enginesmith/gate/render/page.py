@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from enginesmith.gate.layout import STATUS_WORDS, cell, grid, heading, printable
+from enginesmith.files import write_atomically, write_json
+from enginesmith.gate.render.grid import STATUS_WORDS, cell, grid, heading, printable
 from enginesmith.gate.report import Report, RuntimeReport, Sample
 
 WIDTH, HEIGHT = 1000, 130
@@ -28,9 +30,15 @@ class Plot:
     ticks: list[tuple[float, str]]
 
 
-def html(report: Report) -> str:
+def write_report(report: Report, folder: Path) -> None:
+    """Write report.json and report.html into a folder."""
+    write_json(folder / "report.json", report.model_dump(mode="json"))
+    write_atomically(folder / "report.html", _html(report).encode(errors="replace"))
+
+
+def _html(report: Report) -> str:
     environment = Environment(
-        loader=PackageLoader("enginesmith.gate"),
+        loader=PackageLoader("enginesmith.gate.render"),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,

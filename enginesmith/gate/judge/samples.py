@@ -1,6 +1,8 @@
-"""Tokens as text, and what a check covered in words."""
+"""Puts answers, and what a check covered, into the words that the report shows."""
 
 from collections.abc import Collection, Mapping, Sequence
+
+from tokenizers.decoders import DecodeStream
 
 from enginesmith.engine.runtime import Answer, Request
 from enginesmith.gate import suite
@@ -11,23 +13,20 @@ END = "⟨end⟩"
 _PROMPT_EDGE = 160
 
 
-def pieces(tokens: Tokens, ids: Sequence[int], ended: bool = False) -> list[str]:
-    """The text that each token adds. A character split over tokens goes to the last of them."""
-    found = []
-    for position, id_ in enumerate(ids):
-        if tokens.tokenizer is None:
-            found.append(f"{id_} ")
-            continue
-        # A few tokens of context keep leading spaces and whole characters.
-        before, after = (
-            tokens.tokenizer.decode(ids[max(0, position - 6) : end]).rstrip("\ufffd")
-            for end in (position, position + 1)
-        )
-        found.append(after[len(before) :])
-    return [*found, END] if ended else found
+def token_texts(tokens: Tokens, ids: Sequence[int], ended: bool = False) -> list[str]:
+    """Return the text that each token adds. A character split over tokens goes to the last."""
+    if tokens.tokenizer is None:
+        texts = [f"{id_} " for id_ in ids]
+    elif tokens.tokenizer.is_fast:
+        stream = DecodeStream(skip_special_tokens=False)
+        texts = [stream.step(tokens.tokenizer.backend_tokenizer, id_) or "" for id_ in ids]
+    else:
+        texts = [tokens.tokenizer.decode(id_) for id_ in ids]
+    return [*texts, END] if ended else texts
 
 
 def prompt_text(tokens: Tokens, request: Request) -> str:
+    """Return a request's prompt as text, shortened in the middle if it is long."""
     ids = request.prompt_ids
     text = request.text or (tokens.tokenizer.decode(ids) if tokens.tokenizer else str(list(ids)))
     if len(text) <= 2 * _PROMPT_EDGE:
@@ -36,6 +35,7 @@ def prompt_text(tokens: Tokens, request: Request) -> str:
 
 
 def coverage(check: str, group: Group, answers: Mapping[str, Answer]) -> str:
+    """Describe what a check that passed has covered."""
     requests = [request for request in group.requests if suite.check_of(request) == check]
     outputs = [answers[request.id].output_ids for request in requests]
     if check == suite.SINGLE:
@@ -54,6 +54,7 @@ def coverage(check: str, group: Group, answers: Mapping[str, Answer]) -> str:
 
 
 def end_coverage(end_ids: Sequence[int], reached: Collection[int]) -> str:
+    """Describe which end ids the answers reached."""
     said = [f"stopped at {_listed(sorted(reached))}"] if reached else []
     if missed := [id_ for id_ in end_ids if id_ not in reached]:
         said.append(f"could not lead the model to {_listed(missed)}")

@@ -1,34 +1,39 @@
-"""What can be seen to be wrong with an answer without the reference. Pure."""
+"""Finds what is wrong with an answer on its face: its prompt, its length, its ids or its text."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from enginesmith.engine.runtime import Answer, Request
-from enginesmith.gate.causes import explain_failure, finding
+from enginesmith.gate.diagnosis.causes import explain_failure, finding
+from enginesmith.gate.reference.scores import Continuation
 from enginesmith.gate.report import Finding
-from enginesmith.gate.scores import Passage
 from enginesmith.model.tokens import Tokens
 
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """The model's tokenizer and number of ids, and the draft model's tokenizer if it has one."""
+
     tokens: Tokens
     size: int
     draft: Tokens | None = None
 
 
-def passage_of(request: Request, answer: Answer, vocabulary: Vocabulary) -> Passage | None:
-    """What there is to score. Stopping early counts as choosing an end id."""
+def continuation_of(
+    request: Request, answer: Answer, vocabulary: Vocabulary
+) -> Continuation | None:
+    """Return an answer's tokens for scoring. Stopping early counts as choosing an end id."""
     output = answer.output_ids[: request.max_new_tokens]
     if answer.finish_reason == "error" or not all(0 <= id_ < vocabulary.size for id_ in output):
         return None
     end_ids = request.end_ids if len(output) < request.max_new_tokens else ()
-    return Passage(request.adapter, request.prompt_ids, output, end_ids) or None
+    return Continuation(request.adapter, request.prompt_ids, output, end_ids) or None
 
 
-def misconduct(
+def protocol_error(
     request: Request, answer: Answer, vocabulary: Vocabulary, takes_text: bool
 ) -> Finding | None:
+    """Return the first way in which an answer breaks its request's terms, if it does."""
     output, asked = answer.output_ids, request.max_new_tokens
     if answer.finish_reason == "error":
         return explain_failure(answer.error or "nothing")

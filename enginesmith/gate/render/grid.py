@@ -17,6 +17,8 @@ _DIRECTION_MARKS = set("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
 
 @dataclass(frozen=True)
 class Row:
+    """One check across all runtimes."""
+
     name: str
     checks: list[Check | None]
     """One for each runtime."""
@@ -24,6 +26,7 @@ class Row:
 
 
 def grid(report: Report) -> list[Row]:
+    """Return a row for each check, with what it covered."""
     by_runtime = {name: runtime.checks for name, runtime in report.runtimes.items()}
     rows = []
     for name in dict.fromkeys(name for checks in by_runtime.values() for name in checks):
@@ -38,10 +41,12 @@ def grid(report: Report) -> list[Row]:
 
 
 def heading(name: str, runtime: RuntimeReport) -> str:
+    """Return the title of a runtime's column."""
     return f"{name} (advisory)" if runtime.advisory else name
 
 
 def cell(check: Check | None) -> str:
+    """Return a check's status and largest regret, as the grid shows them."""
     if check is None:
         return "-"
     regret = (

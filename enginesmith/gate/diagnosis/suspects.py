@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from enginesmith.gate.scores import NO_FAULT, AdapterShape, Fault, Passage, Slicing
+from enginesmith.gate.reference.scores import NO_FAULT, AdapterShape, Continuation, Fault, Slicing
 
 _SLICINGS: dict[Slicing, str] = {
     "0.16": "as TensorRT-LLM 0.16's C++ runtime does, with wrong sizes for k, v and down_proj",
@@ -19,7 +19,7 @@ class Suspect:
     cause: str
     summary: str
     fault: Fault = NO_FAULT
-    rewrite: Callable[[Passage], Passage] | None = None
+    rewrite: Callable[[Continuation], Continuation] | None = None
     """For faults in what the runtime was given, not in how it computes."""
 
 
@@ -36,18 +36,22 @@ NOT_MERGED = Suspect(
 def prompt_suspects(bos_id: int | None) -> Iterator[Suspect]:
     """For a runtime that reports the right ids and then computes with others."""
 
-    def without_first(passage: Passage) -> Passage:
-        return replace(passage, prompt_ids=passage.prompt_ids[1:] or passage.prompt_ids)
+    def without_first(continuation: Continuation) -> Continuation:
+        return replace(
+            continuation, prompt_ids=continuation.prompt_ids[1:] or continuation.prompt_ids
+        )
 
-    def without_bos(passage: Passage) -> Passage:
-        return without_first(passage) if passage.prompt_ids[0] == bos_id else passage
+    def without_bos(continuation: Continuation) -> Continuation:
+        return without_first(continuation) if continuation.prompt_ids[0] == bos_id else continuation
 
     if bos_id is not None:
         yield Suspect("bos_missing", "The prompt's BOS token is missing.", rewrite=without_bos)
         yield Suspect(
             "bos_doubled",
             "The prompt gets a BOS token too many.",
-            rewrite=lambda passage: replace(passage, prompt_ids=(bos_id, *passage.prompt_ids)),
+            rewrite=lambda continuation: replace(
+                continuation, prompt_ids=(bos_id, *continuation.prompt_ids)
+            ),
         )
     yield Suspect("bos_missing", "The prompt's first token is lost.", rewrite=without_first)
 

@@ -6,14 +6,14 @@ from functools import partial
 
 import numpy as np
 
-from enginesmith.gate import suspects
-from enginesmith.gate.causes import finding
-from enginesmith.gate.conduct import Vocabulary
-from enginesmith.gate.judge import EVIDENCE, QUANTIZED_MARGIN, Judge
-from enginesmith.gate.reference import Reference
+from enginesmith.gate.diagnosis import suspects
+from enginesmith.gate.diagnosis.causes import finding
+from enginesmith.gate.diagnosis.suspects import Suspect
+from enginesmith.gate.judge.protocol import Vocabulary
+from enginesmith.gate.judge.rules import EVIDENCE, QUANTIZED_MARGIN, Judge
+from enginesmith.gate.reference.model import ReferenceModel
+from enginesmith.gate.reference.scores import Continuation, Fault, Floats, Precision, Score
 from enginesmith.gate.report import Finding
-from enginesmith.gate.scores import Fault, Floats, Passage, Precision, Score
-from enginesmith.gate.suspects import Suspect
 
 # A suspect this much better than "no fault", and within the limits, ends the search.
 _CONCLUSIVE = 10 * EVIDENCE
@@ -21,7 +21,7 @@ _GOLDEN = (5**0.5 - 1) / 2
 
 
 @dataclass(frozen=True)
-class Subject:
+class EngineUnderTest:
     """What the gate knows of the engine on trial."""
 
     vocabulary: Vocabulary
@@ -36,17 +36,24 @@ class Subject:
         return self.tolerance * (QUANTIZED_MARGIN if self.precision.quantization else 1)
 
 
-class Inquiry:
-    """Some passages, their scores with no fault, and the limits that their noise floor sets."""
+class ScoredAnswers:
+    """One group's answers, their scores with no fault, and the limits that their noise sets."""
 
-    def __init__(self, passages: Sequence[Passage], reference: Reference, subject: Subject) -> None:
-        self.passages, self._reference, self._subject = passages, reference, subject
-        self.scores = reference.score(passages)
-        self.judge = Judge(passages, reference.noise(passages, subject.precision), subject.margin)
+    def __init__(
+        self,
+        continuations: Sequence[Continuation],
+        reference: ReferenceModel,
+        engine: EngineUnderTest,
+    ) -> None:
+        self.continuations, self._reference, self._engine = continuations, reference, engine
+        self.scores = reference.score(continuations)
+        self.judge = Judge(
+            continuations, reference.noise(continuations, engine.precision), engine.margin
+        )
         self.within_limits = self.judge.accepts(self.scores)
         self._surprise = self.judge.surprise(dict(enumerate(self.scores)))
         self._worst_first = sorted(
-            range(len(passages)), key=lambda index: -self._excess(index).max()
+            range(len(continuations)), key=lambda index: -self._excess(index).max()
         )
 
     def worst_token(self, index: int) -> int:
@@ -60,8 +67,12 @@ class Inquiry:
         )
 
     def shows(self, adapter: str) -> bool:
-        """Whether its own passages rule out the base model."""
-        own = {i: passage for i, passage in enumerate(self.passages) if passage.adapter == adapter}
+        """Whether its own continuations rule out the base model."""
+        own = {
+            i: continuation
+            for i, continuation in enumerate(self.continuations)
+            if continuation.adapter == adapter
+        }
         if not own:
             return False
         bound = self.judge.surprise({index: self.scores[index] for index in own}) + EVIDENCE
@@ -69,7 +80,7 @@ class Inquiry:
 
     def hidden_fault(self) -> Finding | None:
         """Within the limits, a fault can still show by explaining which way near-ties fell."""
-        if self._subject.precision.quantization or self._surprise < EVIDENCE:
+        if self._engine.precision.quantization or self._surprise < EVIDENCE:
             return None  # with so little to explain, no suspect can win
         if self.judge.is_unusual(self.scores):
             return self._search(self._all_suspects())
@@ -93,36 +104,38 @@ class Inquiry:
 
     def _stop_fault(self) -> Finding | None:
         """Every token is right, but answers end where the reference goes on."""
-        pairs = list(zip(self.passages, self.scores, strict=True))
+        pairs = list(zip(self.continuations, self.scores, strict=True))
         bad = [self.judge.bad_tokens(index, score) for index, score in enumerate(self.scores)]
         cut = [(*pair, at) for pair, at in zip(pairs, bad, strict=True) if at]
-        if not cut or any(at != [len(passage.output_ids)] for passage, _, at in cut):
+        if not cut or any(at != [len(continuation.output_ids)] for continuation, _, at in cut):
             return None
-        lengths = sorted({len(passage.output_ids) for passage, _, _ in cut})
+        lengths = sorted({len(continuation.output_ids) for continuation, _, _ in cut})
         evidence = (
             f"{len(cut)} of {len(pairs)} answers are right but end after "
             f"{', '.join(map(str, lengths))} tokens, where the model goes on."
         )
         next_ids = {int(score.rivals[-1, 0]) for _, score, _ in cut}
-        written = {id_ for each in self.passages if each.end_ids for id_ in each.output_ids}
+        written = {id_ for each in self.continuations if each.end_ids for id_ in each.output_ids}
         if len(next_ids) == 1 and len(lengths) > 1 and not next_ids & written:
             summary = f"The runtime takes id {next_ids.pop()} for EOS, which it is not."
             return finding("wrong_eos", summary, evidence)
         return finding("early_stop", "The runtime stops early.", evidence)
 
     def _adapters(self) -> list[str]:
-        return sorted({passage.adapter for passage in self.passages if passage.adapter})
+        return sorted(
+            {continuation.adapter for continuation in self.continuations if continuation.adapter}
+        )
 
     def _all_suspects(self) -> Iterator[Suspect]:
-        subject = self._subject
+        engine = self._engine
         shapes = [self._reference.adapter_shape(name) for name in self._adapters()]
         yield suspects.NOT_APPLIED
-        if subject.has_merged:
+        if engine.has_merged:
             yield suspects.NOT_MERGED
-        yield from suspects.swap_suspects(subject.adapters)
+        yield from suspects.swap_suspects(engine.adapters)
         if shapes:
-            yield from suspects.slicing_suspects(subject.tp_size)
-        yield from suspects.prompt_suspects(subject.vocabulary.tokens.bos_id)
+            yield from suspects.slicing_suspects(engine.tp_size)
+        yield from suspects.prompt_suspects(engine.vocabulary.tokens.bos_id)
         yield from map(suspects.setting_suspect, self._reference.setting_faults())
         if shapes:
             yield from suspects.module_suspects(shapes)
@@ -135,7 +148,7 @@ class Inquiry:
         yield from usual
         _, few, _, everything = self._parts()
 
-        def misfit(part: Mapping[int, Passage], scale: float) -> float:
+        def misfit(part: Mapping[int, Continuation], scale: float) -> float:
             scores = self._reference.score(list(part.values()), Fault(scale=scale))
             leads = np.concatenate([score.leads[:, 0] for score in scores])
             return float(np.logaddexp(0, np.nan_to_num(leads, nan=1e9) / self.judge.floor).sum())
@@ -178,30 +191,32 @@ class Inquiry:
                 return None
             if not self.judge.surprise(scores) < bound:  # also drops a suspect that gives NaN
                 return None
-        ordered = [scores[index] for index in range(len(self.passages))]
+        ordered = [scores[index] for index in range(len(self.continuations))]
         return ordered if self.judge.accepts(ordered) else None
 
-    def _parts(self) -> list[dict[int, Passage]]:
-        """Ever more of the passages, by index: one bad token, two answers, half, and all."""
+    def _parts(self) -> list[dict[int, Continuation]]:
+        """Ever more of the continuations, by index: one bad token, two answers, half, and all."""
 
         def end(index: int) -> int:
             bad = self.judge.bad_tokens(index, self.scores[index])
             return (bad[0] if bad else self.worst_token(index)) + 1
 
         def cost(index: int) -> int:
-            return len(self.passages[index].prompt_ids) + end(index)
+            return len(self.continuations[index].prompt_ids) + end(index)
 
         order = self._worst_first
         failing = [index for index in order if self.judge.bad_tokens(index, self.scores[index])]
         probe = min(failing or order[:1], key=cost)
         order = [probe, *(index for index in order if index != probe)]
         sizes = (2, max(2, len(order) // 2 + 1), len(order))
-        whole = [{index: self.passages[index] for index in order[:size]} for size in sizes]
-        return [{probe: self.passages[probe].head(end(probe))}, *whole]
+        whole = [{index: self.continuations[index] for index in order[:size]} for size in sizes]
+        return [{probe: self.continuations[probe].head(end(probe))}, *whole]
 
-    def _score(self, suspect: Suspect, part: Mapping[int, Passage]) -> dict[int, Score]:
-        passages = [suspect.rewrite(each) if suspect.rewrite else each for each in part.values()]
-        return dict(zip(part, self._reference.score(passages, suspect.fault), strict=True))
+    def _score(self, suspect: Suspect, part: Mapping[int, Continuation]) -> dict[int, Score]:
+        continuations = [
+            suspect.rewrite(each) if suspect.rewrite else each for each in part.values()
+        ]
+        return dict(zip(part, self._reference.score(continuations, suspect.fault), strict=True))
 
     def _excess(self, index: int) -> Floats:
         return self.scores[index].regrets / self.judge.limits[index]

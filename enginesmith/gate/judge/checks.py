@@ -6,26 +6,29 @@ from dataclasses import dataclass
 from typing import Any
 
 from enginesmith.engine.runtime import Answer, Recording, Request
-from enginesmith.gate import suite, suspects
-from enginesmith.gate.causes import explain_failure, finding
-from enginesmith.gate.conduct import misconduct, passage_of
-from enginesmith.gate.diagnosis import Inquiry, Subject
-from enginesmith.gate.reference import Reference
+from enginesmith.gate import suite
+from enginesmith.gate.diagnosis import suspects
+from enginesmith.gate.diagnosis.causes import explain_failure, finding
+from enginesmith.gate.diagnosis.search import EngineUnderTest, ScoredAnswers
+from enginesmith.gate.judge.protocol import continuation_of, protocol_error
+from enginesmith.gate.judge.samples import coverage, end_coverage, prompt_text, token_texts
+from enginesmith.gate.reference.model import ReferenceModel
+from enginesmith.gate.reference.scores import Continuation
 from enginesmith.gate.report import Check, Finding, GroupResult, Sample, Status, worst
-from enginesmith.gate.scores import Passage
 from enginesmith.gate.suite import Group
-from enginesmith.gate.wording import coverage, end_coverage, pieces, prompt_text
 
 MERGED, CLEAN_EXIT = "merged adapters", "clean exit"
 
 
 @dataclass
 class _Case:
+    """One request, with its answer and what is wrong with that on its face."""
+
     request: Request
     answer: Answer | None
     problem: Finding | None
     index: int | None = None
-    """Of its passage, if it has tokens to score."""
+    """The place of its continuation among those scored, if it has tokens to score."""
 
     @property
     def could_not_run(self) -> bool:
@@ -34,48 +37,50 @@ class _Case:
         return failed and not (self.problem and self.problem.cause == "non_finite")
 
 
-def examine(
+def judge_group(
     group: Group,
     recording: Recording,
-    reference: Reference,
-    subject: Subject,
+    reference: ReferenceModel,
+    engine: EngineUnderTest,
     *,
     takes_text: bool = False,
     diagnose: bool = True,
 ) -> GroupResult:
-    """Without `diagnose`, no suspects are tried: the cause is known from another group."""
+    """Judge one group's answers. Without `diagnose` no suspects are tried."""
     answers = {answer.id: answer for answer in recording.answers}
     died = explain_failure(recording.failure or "it left a request unanswered", recording.log)
     cases: list[_Case] = []
-    passages: list[Passage] = []
+    continuations: list[Continuation] = []
     for request in group.requests:
         if (answer := answers.get(request.id)) is None:
             cases.append(_Case(request, None, died))
             continue
-        case = _Case(request, answer, misconduct(request, answer, subject.vocabulary, takes_text))
-        if passage := passage_of(request, answer, subject.vocabulary):
-            case.index = len(passages)
-            passages.append(passage)
+        case = _Case(
+            request, answer, protocol_error(request, answer, engine.vocabulary, takes_text)
+        )
+        if continuation := continuation_of(request, answer, engine.vocabulary):
+            case.index = len(continuations)
+            continuations.append(continuation)
         cases.append(case)
 
-    inquiry = Inquiry(passages, reference, subject) if passages else None
+    scored = ScoredAnswers(continuations, reference, engine) if continuations else None
     problems = sorted((case for case in cases if case.problem), key=lambda c: c.could_not_run)
     found = problems[0].problem if problems else None
-    tokens_wrong = inquiry is not None and not inquiry.within_limits
-    if inquiry and diagnose and not (problems and not problems[0].could_not_run):
-        explained = inquiry.explain() if tokens_wrong else inquiry.hidden_fault()
+    tokens_wrong = scored is not None and not scored.within_limits
+    if scored and diagnose and not (problems and not problems[0].could_not_run):
+        explained = scored.explain() if tokens_wrong else scored.hidden_fault()
         found, tokens_wrong = explained or found, explained is not None
 
     by_check = defaultdict(list)
     for case in cases:
         by_check[suite.check_of(case.request)].append(case)
-    marks = _first_bad_tokens(inquiry) if inquiry and tokens_wrong else {}
+    marks = _first_bad_tokens(scored) if scored and tokens_wrong else {}
     checks = [
-        _check(name, members, cases, group, inquiry, marks, subject)
+        _check(name, members, cases, group, scored, marks, engine)
         for name, members in by_check.items()
     ]
-    if inquiry and worst(check.status for check in checks) == "passed":
-        checks, found = _require_effect(group, checks, cases, inquiry, subject)
+    if scored and worst(check.status for check in checks) == "passed":
+        checks, found = _require_effect(group, checks, cases, scored, engine)
     checks += [
         Check(name=name, status="skipped", detail=why) for name, why in group.skipped.items()
     ]
@@ -84,14 +89,14 @@ def examine(
     return GroupResult(
         name=group.name,
         checks=tuple(checks),
-        measurement=inquiry.judge.measure(inquiry.scores) if inquiry else None,
+        measurement=scored.judge.measure(scored.scores) if scored else None,
         finding=found,
         acceptance_rate=accepted / drafted if drafted else None,
     )
 
 
 def with_failed_exit(result: GroupResult, recording: Recording) -> GroupResult:
-    """For a runtime that answered every request, and then crashed or hung."""
+    """Add a failed check for a runtime that answered every request, then crashed or hung."""
     found = explain_failure(str(recording.failure), recording.log)
     check = Check(name=CLEAN_EXIT, status="could_not_run", detail=found.evidence)
     changes = {"checks": (*result.checks, check), "finding": result.finding or found}
@@ -99,16 +104,17 @@ def with_failed_exit(result: GroupResult, recording: Recording) -> GroupResult:
 
 
 def not_judged(group: Group, found: Finding) -> GroupResult:
+    """Return the result of a group that the reference could not score."""
     names = dict.fromkeys(map(suite.check_of, group.requests))
     checks = [Check(name=name, status="could_not_run", detail=found.summary) for name in names]
     return GroupResult(name=group.name, checks=tuple(checks), finding=found)
 
 
-def _first_bad_tokens(inquiry: Inquiry) -> dict[int, int]:
-    """By passage. Where only the sum is too high, each answer's worst token stands for it."""
-    scores = dict(enumerate(inquiry.scores))
-    over = {i: bad[0] for i, score in scores.items() if (bad := inquiry.judge.bad_tokens(i, score))}
-    return over or {i: inquiry.worst_token(i) for i, score in scores.items() if score.regrets.any()}
+def _first_bad_tokens(scored: ScoredAnswers) -> dict[int, int]:
+    """Mark each wrong answer's first bad token, or its worst where only the mean is too high."""
+    scores = dict(enumerate(scored.scores))
+    over = {i: bad[0] for i, score in scores.items() if (bad := scored.judge.bad_tokens(i, score))}
+    return over or {i: scored.worst_token(i) for i, score in scores.items() if score.regrets.any()}
 
 
 def _check(
@@ -116,15 +122,15 @@ def _check(
     members: Sequence[_Case],
     cases: Sequence[_Case],
     group: Group,
-    inquiry: Inquiry | None,
+    scored: ScoredAnswers | None,
     marks: dict[int, int],
-    subject: Subject,
+    engine: EngineUnderTest,
 ) -> Check:
-    samples = tuple(_sample(case, inquiry, marks, subject) for case in members)
+    samples = tuple(_sample(case, scored, marks, engine) for case in members)
     wrong = [c for c in members if c.index in marks or (c.problem and not c.could_not_run)]
     failed = wrong or [case for case in members if case.could_not_run]
-    if not failed and name == suite.END_IDS and inquiry:
-        reached = {score.end_id for score in inquiry.scores if score.end_id is not None}
+    if not failed and name == suite.END_IDS and scored:
+        reached = {score.end_id for score in scored.scores if score.end_id is not None}
         detail = end_coverage(members[0].request.end_ids, reached)
         seen: Status = "passed" if reached else "skipped"
         return Check(name=name, status=seen, detail=detail, samples=samples)
@@ -139,57 +145,67 @@ def _check(
 
 
 def _sample(
-    case: _Case, inquiry: Inquiry | None, marks: dict[int, int], subject: Subject
+    case: _Case,
+    scored: ScoredAnswers | None,
+    marks: dict[int, int],
+    engine: EngineUnderTest,
 ) -> Sample:
-    request, tokens = case.request, subject.vocabulary.tokens
-    scored: dict[str, Any] = {}
-    if inquiry and case.index is not None:
-        passage, score = inquiry.passages[case.index], inquiry.scores[case.index]
-        scored = {
-            "pieces": pieces(tokens, passage.output_ids, bool(passage.end_ids)),
+    request, tokens = case.request, engine.vocabulary.tokens
+    fields: dict[str, Any] = {}
+    if scored and case.index is not None:
+        continuation, score = (
+            scored.continuations[case.index],
+            scored.scores[case.index],
+        )
+        fields = {
+            "pieces": token_texts(tokens, continuation.output_ids, bool(continuation.end_ids)),
             "regrets": [float(f"{regret:.3g}") for regret in score.regrets],
-            "limits": [float(f"{limit:.3g}") for limit in inquiry.judge.limits[case.index]],
+            "limits": [float(f"{limit:.3g}") for limit in scored.judge.limits[case.index]],
         }
         if (bad := marks.get(case.index)) is not None:
-            preferred = (*passage.output_ids[:bad], int(score.rivals[bad, 0]))
+            preferred = (*continuation.output_ids[:bad], int(score.rivals[bad, 0]))
             # Part of a character has no text of its own.
-            scored["pieces"][bad] = scored["pieces"][bad] or f"⟨id {passage.output_ids[bad]}⟩"
-            expected = pieces(tokens, preferred)[-1] or f"⟨id {preferred[-1]}⟩"
-            scored |= {"first_bad": bad, "expected": expected}
+            fields["pieces"][bad] = fields["pieces"][bad] or f"⟨id {continuation.output_ids[bad]}⟩"
+            expected = token_texts(tokens, preferred)[-1] or f"⟨id {preferred[-1]}⟩"
+            fields |= {"first_bad": bad, "expected": expected}
     return Sample(
         id=request.id,
         adapter=request.adapter,
         prompt=prompt_text(tokens, request),
         prompt_tokens=len(request.prompt_ids),
         problem=case.problem and f"{case.problem.summary} {case.problem.evidence}",
-        **scored,
+        **fields,
     )
 
 
 def _require_effect(
-    group: Group, checks: list[Check], cases: Sequence[_Case], inquiry: Inquiry, subject: Subject
+    group: Group,
+    checks: list[Check],
+    cases: Sequence[_Case],
+    scored: ScoredAnswers,
+    engine: EngineUnderTest,
 ) -> tuple[list[Check], Finding | None]:
     """Right answers prove nothing of an adapter or a draft that left no trace in them."""
-    evidence = f"All {sum(map(len, inquiry.passages))} tokens fit the model without it as well."
+    evidence = f"All {sum(map(len, scored.continuations))} tokens fit the model without it as well."
     if group.name == suite.SPECULATIVE:
         if any(case.answer and case.answer.drafted_tokens for case in cases):
             return checks, None
         name = group.name
         found = finding("no_speculation", "The draft was never used.", "It proposed no token.")
-    elif group.name == suite.BASE and subject.has_merged:
-        if inquiry.rules_out(suspects.NOT_MERGED):
+    elif group.name == suite.BASE and engine.has_merged:
+        if scored.rules_out(suspects.NOT_MERGED):
             return [*checks, Check(name=MERGED, status="passed", detail="change the answers")], None
         name = MERGED
         summary = "The merged adapter was not shown to change the answer."
         found = finding("adapter_not_shown", summary, evidence)
     elif group.name == suite.MIXED:
         # It does not block: each adapter's own check has shown it, on more tokens.
-        if unseen := [name for name in group.adapters if not inquiry.shows(name)]:
+        if unseen := [name for name in group.adapters if not scored.shows(name)]:
             detail = f"the answers are right, but too few tokens show {', '.join(unseen)}"
             return [checks[0].model_copy(update={"status": "skipped", "detail": detail})], None
         return checks, None
     elif group.adapters:
-        if inquiry.rules_out(suspects.NOT_APPLIED):
+        if scored.rules_out(suspects.NOT_APPLIED):
             detail = f"{checks[0].detail}; changes the answers"
             return [checks[0].model_copy(update={"detail": detail})], None
         name = group.name

@@ -1,4 +1,4 @@
-"""The gate's heavy work. The reference and an engine are never in memory together."""
+"""Compares every runtime's recording with the reference, which is loaded once for them all."""
 
 import logging
 import tempfile
@@ -8,19 +8,19 @@ from pathlib import Path
 
 from enginesmith.engine.runtime import Bundle, Recording, Runtime
 from enginesmith.errors import EnginesmithError
-from enginesmith.files import write_json
 from enginesmith.gate import suite
-from enginesmith.gate.causes import finding
-from enginesmith.gate.conduct import Vocabulary
-from enginesmith.gate.diagnosis import Subject
-from enginesmith.gate.examination import examine, not_judged, with_failed_exit
+from enginesmith.gate.diagnosis.causes import finding
+from enginesmith.gate.diagnosis.search import EngineUnderTest
 from enginesmith.gate.job import GateJob
-from enginesmith.gate.reference import Reference, ReferenceFailure
+from enginesmith.gate.judge.checks import judge_group, not_judged, with_failed_exit
+from enginesmith.gate.judge.protocol import Vocabulary
+from enginesmith.gate.judge.samples import token_texts
+from enginesmith.gate.recording import record_answers
+from enginesmith.gate.reference.model import ReferenceFailure, ReferenceModel
+from enginesmith.gate.reference.scores import Precision
 from enginesmith.gate.report import GroupResult, Sample
-from enginesmith.gate.scores import Precision
 from enginesmith.gate.suite import Group
-from enginesmith.gate.wording import pieces
-from enginesmith.model.tokens import Tokens, load_tokens
+from enginesmith.model.tokens import load_tokens
 from enginesmith.redaction import redact
 
 logger = logging.getLogger(__name__)
@@ -37,30 +37,25 @@ _REFERENCE_ANSWERS = 3
 _REFERENCE_ANSWER_TOKENS = 32
 
 
-class Trial:
-    def __init__(self, job: GateJob, tokens: Tokens) -> None:
+class Comparator:
+    """Judges one job's recordings. The reference and an engine are never in memory together."""
+
+    def __init__(self, job: GateJob) -> None:
         self._job = job
         engine = job.bundle.engine
         draft = load_tokens(job.draft_tokenizer) if job.draft_tokenizer else None
-        self.subject = Subject(
-            vocabulary=Vocabulary(tokens, engine.vocab_size, draft),
+        self.engine = EngineUnderTest(
+            vocabulary=Vocabulary(job.tokens, engine.vocab_size, draft),
             precision=Precision.of(engine),
             tp_size=engine.tp_size,
             adapters=tuple(sorted(job.adapters)),
             has_merged=bool(job.merged),
             tolerance=job.settings.tolerance,
         )
-        self._reference = Reference(
+        self._reference = ReferenceModel(
             job.model_dir, job.adapters, job.merged, job.workdir / "offload"
         )
         self._checkpoint_results: dict[tuple[object, ...], GroupResult] = {}
-
-    def record(self, runtime: Runtime, groups: Sequence[Group]) -> Recording:
-        # A merged adapter is only in the engine, so no runtime may run the original in its place.
-        bundle = replace(
-            self._job.bundle, model_dir=None if self._job.merged else self._job.model_dir
-        )
-        return self._record(runtime, bundle, groups, self._job.workdir / runtime.name)
 
     def judge(
         self,
@@ -68,7 +63,7 @@ class Trial:
         recordings: Mapping[str, Recording],
         results: Results,
     ) -> None:
-        """Add the pending groups to `results`."""
+        """Judge each runtime's pending groups, and add them to `results`."""
         work = [
             (runtime, group) for runtime in self._job.runtimes for group in pending[runtime.name]
         ]
@@ -76,11 +71,11 @@ class Trial:
             for runtime, group in work:
                 logger.info("Judging %s: %s", runtime.name, group.name)
                 known, recording = results[runtime.name], recordings[runtime.name]
-                result = examine(
+                result = judge_group(
                     group,
                     recording,
                     self._reference,
-                    self.subject,
+                    self.engine,
                     takes_text=runtime.takes_text,
                     diagnose=not _already_explained(group, known),
                 )
@@ -98,22 +93,6 @@ class Trial:
         finally:
             self._reference.release()
 
-    def _record(
-        self, runtime: Runtime, bundle: Bundle, groups: Sequence[Group], workdir: Path
-    ) -> Recording:
-        batches = [batch for group in groups for batch in group.batches]
-        if not batches:
-            return Recording(runtime=runtime.name)
-        logger.info("Running %d requests in %s", sum(map(len, batches)), workdir.name)
-        workdir.mkdir(parents=True, exist_ok=True)
-        try:
-            recording = runtime.run(bundle, batches, workdir, self._job.settings.timeout_seconds)
-        except (EnginesmithError, OSError) as error:
-            recording = Recording(runtime=runtime.name, failure=redact(str(error)))
-        document = {"format_version": 1, **recording.model_dump(mode="json")}
-        write_json(workdir / "recording.json", document)
-        return recording
-
     def _with_reference_answers(self, result: GroupResult, group: Group) -> GroupResult:
         if result.finding is None:
             return result
@@ -125,7 +104,7 @@ class Trial:
             if sample.id not in wanted:
                 return sample
             ids = self._reference.answer(requests[sample.id], _REFERENCE_ANSWER_TOKENS)
-            text = "".join(pieces(self.subject.vocabulary.tokens, ids))
+            text = "".join(token_texts(self.engine.vocabulary.tokens, ids))
             return sample.model_copy(update={"reference_answer": text})
 
         checks = tuple(
@@ -180,14 +159,14 @@ class Trial:
             bundle.engine_dir.symlink_to(checkpoint.absolute())
             for name in ("tokenizer", "adapters"):
                 (bundle.root / name).symlink_to((job.bundle.root / name).absolute())
-            eager = EmbeddedRuntime("python", compiled=False)
-            recording = self._record(eager, bundle, [group], job.workdir / "checkpoint")
-        result = examine(group, recording, self._reference, self.subject)
+            eager = EmbeddedRuntime("checkpoint", compiled=False)
+            recording = record_answers(replace(job, bundle=bundle), eager, [group])
+        result = judge_group(group, recording, self._reference, self.engine)
         self._checkpoint_results[group.batches] = result
         return result
 
 
 def _already_explained(group: Group, known: Mapping[str, GroupResult]) -> bool:
-    """A fault in the base model shows in every group, and an adapter's in the mixed batch too."""
+    """Tell whether a group that this one builds on is wrong, and so has the diagnosis."""
     sources = {suite.BASE, *map(suite.adapter_check, group.adapters)} - {group.name}
     return any(known[name].verdict == "wrong" for name in sources if name in known)

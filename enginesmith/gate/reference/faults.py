@@ -11,7 +11,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor
 from torch.nn import functional
 
-from enginesmith.gate.scores import Fault
+from enginesmith.gate.reference.scores import Fault
 
 DEFAULT_ROPE_BASE = 10000.0
 
@@ -32,7 +32,7 @@ def adapted_layers(model: Any, adapter: str) -> Iterator[tuple[int, str, Any]]:
 
 
 @contextmanager
-def built_in(fault: Fault, model: Any, adapter: str | None) -> Iterator[None]:
+def injected(fault: Fault, model: Any, adapter: str | None) -> Iterator[None]:
     with ExitStack() as undo:
 
         def change(owner: Any, attribute: str, value: Any) -> None:

@@ -1,17 +1,14 @@
-"""The report for a terminal, a Prefect artifact and a browser. Model output stays text in each."""
+"""The report as text: for a terminal, and as Markdown for a Prefect artifact."""
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
 from rich import box
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from enginesmith.files import write_atomically, write_json
-from enginesmith.gate.layout import STATUS_WORDS, cell, grid, heading, printable
-from enginesmith.gate.page import html
+from enginesmith.gate.render.grid import STATUS_WORDS, cell, grid, heading, printable
 from enginesmith.gate.report import Report, RuntimeReport
 
 # An underscore within a word, as in k_proj, means nothing.
@@ -25,12 +22,8 @@ _STYLES = {
 }
 
 
-def write_report(report: Report, folder: Path) -> None:
-    write_json(folder / "report.json", report.model_dump(mode="json"))
-    write_atomically(folder / "report.html", html(report).encode(errors="replace"))
-
-
 def terminal(report: Report) -> RenderableType:
+    """Return the grid of checks, then the causes, and the verdict last."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     table.add_column("check (largest regret)")
     for name, runtime in report.runtimes.items():
@@ -45,33 +38,28 @@ def terminal(report: Report) -> RenderableType:
             indent = "" if label == name else "  "
             lines.append(Text.assemble((f"{indent}{label}: ", style), printable(words)))
     lines += map(Text, report.notes)
-    verdict = (STATUS_WORDS[report.verdict], _STYLES[report.verdict])
+    verdict = (STATUS_WORDS[report.status], _STYLES[report.status])
     title = Text.assemble(printable(f"{report.title} ({report.engine}): "), verdict)
     return Group(table, *lines, title)
 
 
 def markdown(report: Report) -> str:
+    """Return the verdict and its causes, then the grid of checks and the rule."""
     names = [heading(name, runtime) for name, runtime in report.runtimes.items()]
     rows = [["check (largest regret)", *names, "covered"]]
     rows += [[row.name, *map(cell, row.checks), row.covered] for row in grid(report)]
     table = [f"| {' | '.join(map(_escaped, row))} |" for row in rows]
     table.insert(1, "|" + " --- |" * len(rows[0]))
-    blocks = [
-        f"## {_escaped(report.title)}: {STATUS_WORDS[report.verdict]}",
-        _escaped(f"{report.engine}. {report.rule}"),
-        "\n".join(table),
-        *map(_escaped, report.notes),
-    ]
+    blocks = [f"## {_escaped(report.title)}: {STATUS_WORDS[report.status]}"]
     for name, runtime in report.runtimes.items():
         remarks = [f"- **{label}:** {_escaped(words)}" for label, words in _remarks(name, runtime)]
         blocks += ["\n".join(remarks)] if remarks else []
-    return "\n\n".join(blocks) + "\n"
+    blocks += [*map(_escaped, report.notes), "\n".join(table)]
+    return "\n\n".join([*blocks, _escaped(f"{report.engine}. {report.rule}")]) + "\n"
 
 
 def _remarks(name: str, runtime: RuntimeReport) -> Iterator[tuple[str, str]]:
-    """Labelled lines. Those labelled with the runtime's name start a paragraph."""
-    if runtime.acceptance_rate is not None:
-        yield name, f"{runtime.acceptance_rate:.0%} of the draft's tokens were accepted."
+    """Yield labelled lines. One that is labelled with the runtime's name starts a paragraph."""
     for found in runtime.findings:
         yield name, found.summary
         yield "evidence", found.evidence
@@ -88,9 +76,10 @@ def _remarks(name: str, runtime: RuntimeReport) -> Iterator[tuple[str, str]]:
             break
     if runtime.findings and runtime.reproduce:
         yield "reproduce", runtime.reproduce
+    if runtime.acceptance_rate is not None:
+        yield name, f"{runtime.acceptance_rate:.0%} of the draft's tokens were accepted."
 
 
 def _escaped(text: str) -> str:
-    """Entities, not backslashes: they also keep a URL from becoming a link."""
-    line = printable(text).replace("\n", " ")
-    return re.sub(_MARKDOWN, lambda found: f"&#{ord(found[0])};", line)
+    """Escape Markdown with backslashes, since Prefect's UI shows numeric entities as they are."""
+    return re.sub(_MARKDOWN, r"\\\g<0>", printable(text).replace("\n", " "))

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from enginesmith.gate.reference.scores import Continuation, Floats, Precision, Score
 from enginesmith.gate.report import Measurement
-from enginesmith.gate.scores import Floats, Passage, Precision, Score
 
 TOKEN_LIMIT = 6
 """In noise floors."""
@@ -39,15 +39,17 @@ def describe_rule(precision: Precision, tolerance: float) -> str:
 
 
 class Judge:
-    """Holds the limits for some passages, and weighs any scores of them against those."""
+    """Holds the limits for some continuations, and weighs any scores of them against those."""
 
-    def __init__(self, passages: Sequence[Passage], noise: Sequence[Floats], margin: float) -> None:
+    def __init__(
+        self, continuations: Sequence[Continuation], noise: Sequence[Floats], margin: float
+    ) -> None:
         # One measurement at one position can be low by luck, so none counts as below the typical.
         typical = max(math.sqrt(np.mean(np.concatenate(noise) ** 2)), _LEAST_NOISE)
         self.floor = margin * typical
         self.noise = [margin * np.maximum(each, typical) for each in noise]
         self.limits = [TOKEN_LIMIT * each for each in self.noise]
-        self._counted = _first_occurrences(passages)
+        self._counted = _first_occurrences(continuations)
 
     def measure(self, scores: Sequence[Score]) -> Measurement:
         leads, noise = self._independent(dict(enumerate(scores)))
@@ -62,7 +64,7 @@ class Judge:
         )
 
     def bad_tokens(self, index: int, score: Score) -> list[int]:
-        """Of the passage at `index`, or of its first tokens."""
+        """Of the continuation at `index`, or of its first tokens."""
         return np.flatnonzero(score.regrets > self.limits[index][: len(score.leads)]).tolist()
 
     def accepts(self, scores: Sequence[Score]) -> bool:
@@ -79,7 +81,7 @@ class Judge:
     def surprise(self, scores: Mapping[int, Score]) -> float:
         """Minus the log-likelihood of the choices, had they come from these logits plus noise.
 
-        It only grows with more tokens, so a part of the passages gives a lower bound.
+        It only grows with more tokens, so a part of the continuations gives a lower bound.
         """
         leads, noise = self._independent(scores)
         scaled = np.pad(leads / (_LOGISTIC_SCALE * noise[:, None]), ((0, 0), (0, 1)))
@@ -96,15 +98,15 @@ class Judge:
         return np.concatenate(leads), np.concatenate(noise)
 
 
-def _first_occurrences(passages: Sequence[Passage]) -> list[NDArray[np.bool_]]:
+def _first_occurrences(continuations: Sequence[Continuation]) -> list[NDArray[np.bool_]]:
     """A model in a loop meets one near-tie again and again; sums count each token pair once."""
     seen = set()
     masks = []
-    for passage in passages:
-        ids = (passage.prompt_ids[-1], *passage.output_ids, None)
-        mask = np.zeros(len(passage), dtype=np.bool_)
-        for position in range(len(passage)):
-            pair = (passage.adapter, *ids[position : position + 2])
+    for continuation in continuations:
+        ids = (continuation.prompt_ids[-1], *continuation.output_ids, None)
+        mask = np.zeros(len(continuation), dtype=np.bool_)
+        for position in range(len(continuation)):
+            pair = (continuation.adapter, *ids[position : position + 2])
             mask[position] = pair not in seen
             seen.add(pair)
         masks.append(mask)

@@ -14,7 +14,7 @@ RIVALS = 8
 
 
 @dataclass(frozen=True)
-class Passage:
+class Continuation:
     """The choices that a runtime made after a prompt."""
 
     adapter: str | None
@@ -40,7 +40,7 @@ class Score:
     leads: Floats
     """A rival's logit minus the chosen token's."""
     end_id: int | None = None
-    """If the passage stopped: the end id that the reference likes best there."""
+    """If the continuation stopped: the end id that the reference likes best there."""
 
     @property
     def regrets(self) -> Floats:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from enginesmith.gate.scores import Precision
+from enginesmith.gate.reference.scores import Precision
 
 _ALWAYS = {"linear", "embedding", "scaled_dot_product_attention", "silu", "gelu", "layer_norm"}
 _ELEMENTWISE = {"add", "mul", "__add__", "__mul__"}

@@ -1,0 +1,1 @@
+"""The original model in transformers and PEFT, which scores the tokens that a runtime chose."""
