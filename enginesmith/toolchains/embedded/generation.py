@@ -44,6 +44,8 @@ class Completion:
     end_id: int | None = None
     seconds: float = 0.0
     """From submission to the last token."""
+    log_probs: tuple[float, ...] = ()
+    """The log-probability of each output id under the model, whatever the sampling settings."""
 
 
 def refusal(generation: Generation, engine: EngineConfig) -> str | None:
@@ -105,6 +107,7 @@ class Decoder:
         self._candidates = int(generation.top_k or engine.shape.vocab_size) if sampled else 1
         self._seed = secrets.randbits(64) if generation.seed is None else int(generation.seed)
         self._cached = 0
+        self._log_probs: list[float] = []
         self._submitted = time.perf_counter()
 
     @property
@@ -128,7 +131,8 @@ class Decoder:
             ids = [id_ for shard in shards for id_ in shard.ids[index]]
             logits = [logit for shard in shards for logit in shard.logits[index]]
             token = self._choose(ids, logits)
-            self._append(token)
+            log_sum = np.logaddexp.reduce([shard.log_sums[index] for shard in shards])
+            self._append(token, logits[ids.index(token)] - float(log_sum))
             if self.completion or not self._draft:
                 return
             if self._draft[index : index + 1] != [token]:
@@ -139,17 +143,19 @@ class Decoder:
         self, reason: FinishReason, *, error: str | None = None, end_id: int | None = None
     ) -> None:
         seconds = time.perf_counter() - self._submitted
-        self.completion = Completion(tuple(self._output), reason, error, end_id, seconds)
+        output, log_probs = tuple(self._output), tuple(self._log_probs)
+        self.completion = Completion(output, reason, error, end_id, seconds, log_probs)
 
     @property
     def _output(self) -> list[int]:
         return self._tokens[len(self._generation.prompt_ids) :]
 
-    def _append(self, token: int) -> None:
+    def _append(self, token: int, log_prob: float) -> None:
         if token in self._generation.end_ids:
             self.finish("end", end_id=token)
             return
         self._tokens.append(token)
+        self._log_probs.append(log_prob)
         output = self._output
         if self._on_token(token) is True or any(output[-len(s) :] == s for s in self._stops):
             self.finish("stop")

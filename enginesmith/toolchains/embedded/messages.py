@@ -52,6 +52,8 @@ class Scores(NamedTuple):
     finite: bool
     ids: list[list[int]]
     logits: list[list[float]]
+    log_sums: list[float]
+    """The log of the sum of exponentials of all the logits in this part."""
 
 
 Order = LoadAdapter | DropAdapter | Step

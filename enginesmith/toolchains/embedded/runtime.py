@@ -80,6 +80,7 @@ def _answer(request: Request, completion: Completion, refusal: str | None) -> An
         id=request.id,
         prompt_ids=request.prompt_ids,
         output_ids=completion.output_ids,
+        log_probs=completion.log_probs,
         finish_reason=completion.finish_reason,
         error=refusal or completion.error,
         seconds=completion.seconds,

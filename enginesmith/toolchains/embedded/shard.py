@@ -125,7 +125,8 @@ class Shard:
         ):
             best, ids = logits.topk(min(row.candidates, len(weights.head)))
             finite = bool(state.isfinite().all() & logits.isfinite().all())
-            scores.append(Scores(finite, (ids + weights.first_token).tolist(), best.tolist()))
+            found = (ids + weights.first_token, best, logits.logsumexp(dim=1))
+            scores.append(Scores(finite, *(each.tolist() for each in found)))
         return scores
 
     def _integers(self, values: list[int]) -> Tensor:
