@@ -26,7 +26,7 @@ class LoraCache:
             if len(self._adapters) >= self._capacity:
                 idle = next((task for task in self._adapters if not self._users[task]), None)
                 if idle is None:
-                    raise RuntimeError(CACHE_FULL)
+                    raise RuntimeError(f"{CACHE_FULL}. There are no done tasks to evict")
                 del self._adapters[idle], self._users[idle]
             self._adapters[task_id] = packed
             self._users[task_id] += 1

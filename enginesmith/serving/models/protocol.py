@@ -11,7 +11,7 @@ Arrays = dict[str, Array]
 NO_END_ID = -1
 # The words of TensorRT-LLM's two LoRA cache errors.
 NOT_CACHED = "not found in cache. Please send LoRA weights with request"
-CACHE_FULL = "Cache is full. There are no done tasks to evict"
+CACHE_FULL = "Cache is full"  # all that its cache's message and its cache manager's share
 
 
 class RequestError(Exception):
