@@ -16,9 +16,11 @@ from typing import Any
 from enginesmith.engine.runtime import Bundle
 from enginesmith.errors import InputError, StageError
 from enginesmith.processes import Child, describe_exit
+from enginesmith.registry.manifest import TRITON_FOLDER, TRITON_TEMPLATE_FOLDER
 from enginesmith.serving.launch import EXIT_SECONDS, plan_launch
 from enginesmith.serving.paths import render_repository
 from enginesmith.serving.scratch import scratch_folder
+from enginesmith.serving.snapshot import snapshot
 
 LOOPBACK = "127.0.0.1"
 _REACHED_AT = {"0.0.0.0": LOOPBACK, "::": "::1"}
@@ -32,6 +34,10 @@ class RequestRefused(StageError):
 
 @dataclass(frozen=True)
 class Server:
+    """A running Triton."""
+
+    release: Bundle
+    """The files that it serves, as they were when it started."""
     host: str
     http_port: int
     grpc_port: int
@@ -136,14 +142,14 @@ def serve(
     """Start Triton, wait until an inference succeeds, and always stop it. Ports default to free.
 
     It runs a private copy of the repository, so the release may be read-only, may have moved since
-    it was fetched, and is left as it was.
+    it was fetched, and is left as it was. A later fetch into the folder does not reach the server.
     """
-    bundle = Bundle(release_dir.absolute())
-    repository = repository or _repository_of(bundle)
+    own = "" if repository else _repository_folder(release_dir)
     http_port, grpc_port = _ports(host, http_port, grpc_port)
     with ExitStack() as stack:
         scratch = stack.enter_context(scratch_folder())
-        render_repository(repository, scratch / "models", bundle.root)
+        bundle = stack.enter_context(snapshot(release_dir, scratch / "release"))
+        render_repository(repository or bundle.root / own, scratch / "models", bundle.root)
         launch = plan_launch(bundle, scratch / "models", scratch, host, http_port, grpc_port)
         child = Child(
             launch.command,
@@ -154,17 +160,17 @@ def serve(
             grace_seconds=_GRACE_SECONDS,
         )
         stack.enter_context(child)
-        server = Server(_REACHED_AT.get(host, host), http_port, grpc_port, child)
+        server = Server(bundle, _REACHED_AT.get(host, host), http_port, grpc_port, child)
         server.wait_until_answering(timeout_seconds)
         yield server
 
 
-def _repository_of(bundle: Bundle) -> Path:
-    for folder in (bundle.root / "triton", bundle.triton_template_dir):
-        if folder.is_dir():
+def _repository_folder(release_dir: Path) -> str:
+    for folder in (TRITON_FOLDER, TRITON_TEMPLATE_FOLDER):
+        if (release_dir / folder).is_dir():
             return folder
     raise InputError(
-        f"{bundle.root} has no Triton repository. Add triton to the recipe's validate.runtimes, "
+        f"{release_dir} has no Triton repository. Add triton to the recipe's validate.runtimes, "
         "then build and fetch again."
     )
 

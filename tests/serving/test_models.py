@@ -1,5 +1,7 @@
 """The parts of the Python models that need no server."""
 
+import shutil
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -9,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from enginesmith.serving.models.adapters import Adapters
 from enginesmith.serving.models.lora_cache import LoraCache
 from enginesmith.serving.models.protocol import (
-    CACHE_FULL,
+    NOT_CACHED,
     RequestError,
     int32,
     pack_words,
@@ -93,7 +95,11 @@ def test_the_cache_evicts_the_least_recently_used_idle_adapter():
 
 
 def test_an_adapter_waits_for_room_but_other_errors_are_passed_on(bundle):
-    errors = [RuntimeError(CACHE_FULL), RuntimeError(CACHE_FULL), RuntimeError("out of memory")]
+    errors = [
+        RuntimeError("Cache is full. There are no done tasks to evict"),  # LoraCache
+        RuntimeError("PEFT Cache is full. Could not store taskId=5"),  # PeftCacheManager
+        RuntimeError("out of memory"),
+    ]
 
     def engine(inputs):
         raise errors.pop(0)
@@ -102,6 +108,19 @@ def test_an_adapter_waits_for_room_but_other_errors_are_passed_on(bundle):
     adapted = Adapters(bundle.root / "adapters", {"support": 5}).applied("support", engine)
     with pytest.raises(RuntimeError, match="out of memory"):
         next(adapted({}))
+
+
+def test_an_adapter_keeps_the_weights_that_it_was_loaded_with(bundle, tmp_path):
+    def engine(inputs):
+        if "lora_weights" not in inputs:
+            raise RuntimeError(f"LoRA task 5 {NOT_CACHED}")
+        yield inputs
+
+    folder = shutil.copytree(bundle.root / "adapters", tmp_path / "adapters")
+    adapters = Adapters(folder, {"support": 5})
+    np.save(tmp_path / "other.npy", np.zeros((1, 1, 512), np.float16))
+    (tmp_path / "other.npy").replace(folder / "support" / "model.lora_weights.npy")
+    assert next(adapters.applied("support", engine)({}))["lora_weights"].all()
 
 
 def toy_engine(next_token, max_input_len, max_seq_len):

@@ -1,6 +1,7 @@
 """One real Triton on the embedded toolchain, asked as clients ask."""
 
 import json
+import shutil
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 
@@ -54,7 +55,12 @@ def expected(bundle, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(bundle, triton_wheel):
-    with serve(bundle.root) as server:
+    """Its folder loses its engine and gets other adapters once it runs, which no test may see."""
+    served = shutil.copytree(bundle.root, bundle.root.with_name(f"{bundle.root.name} served"))
+    with serve(served) as server:
+        shutil.rmtree(served)
+        for name, other in zip(ADAPTERS, reversed(ADAPTERS), strict=True):
+            shutil.copytree(bundle.adapters[other], served / "adapters" / name)
         yield server
 
 
@@ -263,10 +269,10 @@ def test_only_bls_speculates_and_the_answer_is_the_targets(server, expected):
     assert draft_calls() == before > 0
 
 
-def test_after_a_rank_dies_the_engine_restarts_with_its_adapters(server, bundle, expected):
+def test_after_a_rank_dies_the_engine_restarts_with_its_adapters(server, expected):
     ask(server, adapter="task4", max_tokens=1)
     family = psutil.Process(server.child.process.pid).children(recursive=True)
-    [*_, rank] = (process for process in family if str(bundle.engine_dir) in process.cmdline())
+    [*_, rank] = (p for p in family if any(word.endswith("/engine") for word in p.cmdline()))
     rank.kill()
     with pytest.raises(RequestRefused, match=r"(?i)rank"):
         ask(server, max_tokens=1)

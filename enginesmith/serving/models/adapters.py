@@ -14,9 +14,12 @@ _PATIENCE_SECONDS = 300
 
 
 class Adapters:
+    """The release's adapters, as they were when the model was loaded."""
+
     def __init__(self, folder: Path, task_ids: dict[str, int]) -> None:
-        self._folder = folder
         self._task_ids = task_ids
+        # Opened now, because a fetch may replace the files before an adapter is first asked for.
+        self._arrays = {name: _open(folder / name) for name in task_ids}
 
     def applied(self, name: str, engine: Engine) -> Engine:
         """`engine`, answering with the named adapter."""
@@ -36,7 +39,7 @@ class Adapters:
                 break
             except (RequestError, RuntimeError) as error:
                 if NOT_CACHED in str(error) and "lora_weights" not in inputs:
-                    inputs |= self._read(name)
+                    inputs |= {key: np.array(array) for key, array in self._arrays[name].items()}
                 elif CACHE_FULL in str(error) and time.monotonic() < deadline:
                     time.sleep(pause)  # every cached adapter is in use; one will finish
                     pause = min(2 * pause, 0.5)
@@ -45,9 +48,9 @@ class Adapters:
         yield first
         yield from replies
 
-    def _read(self, name: str) -> Arrays:
-        weights = np.load(self._folder / name / "model.lora_weights.npy")
-        config = np.load(self._folder / name / "model.lora_config.npy")
-        if weights.dtype.kind == "V":  # how .npy files hold bfloat16
-            weights = weights.view(np.uint16)
-        return {"lora_weights": weights, "lora_config": config}
+
+def _open(folder: Path) -> Arrays:
+    weights = np.load(folder / "model.lora_weights.npy", mmap_mode="r")
+    if weights.dtype.kind == "V":  # how .npy files hold bfloat16
+        weights = weights.view(np.uint16)
+    return {"lora_weights": weights, "lora_config": np.load(folder / "model.lora_config.npy")}
