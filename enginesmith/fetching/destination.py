@@ -81,7 +81,7 @@ class Destination:
         """One fetch at a time; those that wait find the files already there."""
         lock = self._work / "lock" if self._linked else Path(f"{self._work}.lock")
         with ExitStack() as stack:
-            if not stack.enter_context(file_lock(lock, timeout=0)):
+            if not stack.enter_context(file_lock(lock, wait=False)):
                 log.info("Waiting for another fetch into %s", self.path)
                 stack.enter_context(file_lock(lock))
             stack.callback(lock.unlink)

@@ -1,10 +1,9 @@
 """A store in S3. It uses only the conditional writes that AWS and MinIO agree on."""
 
 import time
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Mapping
 from contextlib import AbstractContextManager, closing, suppress
 from email.utils import parsedate_to_datetime
-from http.client import HTTPResponse, IncompleteRead
 from pathlib import Path
 from typing import Any
 
@@ -100,7 +99,7 @@ class BucketBackend(Backend):
             with closing(response["Body"]) as body:
                 if response["ContentLength"] != length:
                     raise MissingError(f"{self.location}/{key} is cut short.")
-                yield from _blocks(body, length)
+                yield from map(memoryview, body.iter_chunks(BLOCK_BYTES))
 
     def upload(
         self, prefix: str, files: Mapping[str, Path], expected: Mapping[str, FileDigest]
@@ -146,20 +145,3 @@ class BucketBackend(Backend):
 
     def _errors(self, key: str) -> AbstractContextManager[None]:
         return s3_errors(f"{self.location}/{key}")
-
-
-def _blocks(body: Any, length: int) -> Iterator[memoryview]:
-    """From the socket into one buffer. urllib3 allocates and copies each, a tenth of a fetch."""
-    wrapped = getattr(body, "_raw_stream", None)
-    response = getattr(wrapped, "_fp", None)
-    if wrapped is None or not isinstance(response, HTTPResponse):  # its insides have changed
-        while block := body.read(BLOCK_BYTES):
-            yield memoryview(block)
-        return
-    buffer = memoryview(bytearray(min(length, BLOCK_BYTES)))
-    while length:
-        if not (count := response.readinto(buffer)):
-            raise IncompleteRead(b"", length)
-        length -= count
-        yield buffer[:count]
-    wrapped.release_conn()

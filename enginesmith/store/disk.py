@@ -5,7 +5,6 @@ import errno
 import fcntl
 import os
 import shutil
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -67,29 +66,23 @@ def show_size(size: float) -> str:
 
 
 @contextmanager
-def file_lock(path: Path, *, shared: bool = False, timeout: float | None = None) -> Iterator[bool]:
-    """Yield whether the lock was got in time. An exclusive holder may delete the lock's file."""
-    deadline = None if timeout is None else time.monotonic() + timeout
-    mode = (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if deadline is None else fcntl.LOCK_NB)
+def file_lock(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[bool]:
+    """Yield whether the lock was got. An exclusive holder may delete the lock's file.
+
+    The filelock package offers neither a shared `flock` nor the deleting of a held lock.
+    """
+    mode = (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB)
     while True:
         path.parent.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-        try:
+        with os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666), "rb") as file:
             try:
-                fcntl.flock(descriptor, mode)
+                fcntl.flock(file, mode)
             except BlockingIOError:
-                if deadline is not None and time.monotonic() < deadline:
-                    time.sleep(0.005)
-                    continue
-            else:
-                if not _is_at(descriptor, path):
-                    continue
+                break
+            if _is_at(file.fileno(), path):
                 yield True
                 return
-        finally:
-            os.close(descriptor)
-        yield False
-        return
+    yield False
 
 
 def _is_at(descriptor: int, path: Path) -> bool:

@@ -1,12 +1,17 @@
 """Versioned JSON documents, and changing one by compare-and-swap."""
 
 import json
-import random
-import time
 from collections.abc import Callable
 from typing import Self, TypeVar
 
 from pydantic import ValidationError
+from tenacity import (
+    RetryError,
+    Retrying,
+    retry_if_exception_type,
+    stop_after_delay,
+    wait_random_exponential,
+)
 
 from enginesmith.errors import InputError, IntegrityError, TransientError
 from enginesmith.store.backend import Backend, Blob, ConflictError
@@ -57,18 +62,22 @@ _Document = TypeVar("_Document", bound=Document)
 
 def update(backend: Backend, key: str, change: Callable[[Blob | None], _Document]) -> _Document:
     """Write what `change` makes of the current object, calling it again after losing a race."""
-    deadline = time.monotonic() + _SWAP_SECONDS
-    pause = 0.01
-    while time.monotonic() < deadline:
+
+    def swap() -> _Document:
         current = backend.read(key)
         wanted = change(current)
         data = wanted.encode()
-        try:
-            if current is None or current.data != data:
-                backend.swap(key, data, current.version if current else None)
-        except ConflictError:
-            time.sleep(random.uniform(0, pause))
-            pause = min(2 * pause, 1)
-        else:
-            return wanted
-    raise TransientError(f"{backend.location}/{key} keeps changing under this write. Try again.")
+        if current is None or current.data != data:
+            backend.swap(key, data, current.version if current else None)
+        return wanted
+
+    try:
+        return Retrying(
+            retry=retry_if_exception_type(ConflictError),
+            stop=stop_after_delay(_SWAP_SECONDS),
+            wait=wait_random_exponential(0.01, max=1),
+        )(swap)
+    except RetryError:
+        raise TransientError(
+            f"{backend.location}/{key} keeps changing under this write. Try again."
+        ) from None

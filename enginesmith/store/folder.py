@@ -22,7 +22,7 @@ from enginesmith.store.backend import (
     Entry,
     MissingError,
 )
-from enginesmith.store.disk import disk_errors, file_lock, files_under
+from enginesmith.store.disk import disk_errors, files_under
 
 _LOCK_SECONDS = 60
 
@@ -49,10 +49,7 @@ class FolderBackend(Backend):
             self._place(staged, key)
 
     def swap(self, key: str, data: bytes, version: str | None) -> str:
-        lock = self._root / ".locks" / _version(key.encode())[:2]
-        with self._staged(key, data) as staged, file_lock(lock, timeout=_LOCK_SECONDS) as locked:
-            if not locked:
-                raise TransientError(f"A stalled process has held {lock} for a minute. Run again.")
+        with self._staged(key, data) as staged, self._locked(key):
             current = self.read(key)
             if (current and current.version) != version:
                 raise ConflictError(key)
@@ -121,6 +118,20 @@ class FolderBackend(Backend):
             with suppress(OSError), tempfile.TemporaryFile(dir=self._incoming) as probe:
                 self._offset = os.fstat(probe.fileno()).st_mtime - time.time()
         return self._offset or 0
+
+    @contextmanager
+    def _locked(self, key: str) -> Iterator[None]:
+        from filelock import FileLock, Timeout  # slow to import, and fetch never writes
+
+        lock = self._root / ".locks" / _version(key.encode())[:2]
+        try:
+            # Colleagues who share the store share its locks.
+            with FileLock(lock, mode=0o666).acquire(_LOCK_SECONDS, poll_interval=0.005):
+                yield
+        except Timeout:
+            raise TransientError(
+                f"A stalled process has held {lock} for a minute. Run again."
+            ) from None
 
     def _link(self, source: Path, key: str) -> None:
         with self._temporary() as staged:

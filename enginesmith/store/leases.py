@@ -5,12 +5,13 @@ A lease only saves work. Safety comes from compare-and-swap on what the holder g
 """
 
 import logging
-import random
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+
+from tenacity import Retrying, retry_if_result, wait_random_exponential
 
 from enginesmith.errors import EnginesmithError
 from enginesmith.store import layout
@@ -23,7 +24,6 @@ log = logging.getLogger(__name__)
 RENEW_SECONDS = 10.0
 LEASE_SECONDS = 45.0
 PIN_SECONDS = 900.0  # nobody waits for a pin, so it can outlast a long outage
-_LONGEST_POLL_SECONDS = 2.0
 
 
 class Claim(Document):
@@ -43,12 +43,10 @@ def live_claim(backend: Backend, key: str, blob: Blob | None) -> Claim | None:
     return None
 
 
-def _polls() -> Iterator[None]:
-    pause = 0.02
-    while True:
-        yield
-        time.sleep(random.uniform(0, pause))  # or waiters wake together and get in one a round
-        pause = min(1.5 * pause, _LONGEST_POLL_SECONDS)
+def _wait_until(ready: Callable[[], bool]) -> None:
+    # At random, or waiters wake together and get in one a round.
+    pause = wait_random_exponential(0.02, max=2, exp_base=1.5)
+    Retrying(retry=retry_if_result(lambda done: not done), wait=pause)(ready)
 
 
 class Lease:
@@ -65,18 +63,22 @@ class Lease:
         self._writing = threading.Lock()
 
     def __enter__(self) -> "Lease":
-        announced = False
-        for _ in _polls():
+        awaited: set[Holder] = set()
+
+        def take() -> bool:
             blob = self._backend.read(self._key)
             if other := live_claim(self._backend, self._key, blob):
-                if not announced:
+                if other.holder not in awaited:
                     log.info("Waiting for %s, which holds %s", other.holder, self._key)
-                    announced = True
-                continue
+                    awaited.add(other.holder)
+                return False
             self._version = blob.version if blob else None
             with suppress(ConflictError):
                 self._write(LEASE_SECONDS)
-                break
+                return True
+            return False
+
+        _wait_until(take)
         self._renewal = _Renewal(self._renew)
         return self
 
@@ -137,11 +139,13 @@ class Pins:
         """Whatever of these still exists on return will stay."""
         if not (new := set(filter(None, items)) - self._safe):
             return
-        self._write(new)
-        for _ in _polls():
+
+        def spared_by_gc() -> bool:
             gc = live_claim(self._backend, layout.GC_LEASE, self._backend.read(layout.GC_LEASE))
-            if gc is None or new.isdisjoint(gc.items):
-                break
+            return gc is None or new.isdisjoint(gc.items)
+
+        self._write(new)
+        _wait_until(spared_by_gc)
         self._safe |= new
 
     def release(self) -> None:

@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from enginesmith.errors import IntegrityError
+from enginesmith.hashing import key_of
 from enginesmith.store import layout
 from enginesmith.store.backend import Backend, Blob, ConflictError
 from enginesmith.store.disk import disk_errors
@@ -17,6 +18,8 @@ from enginesmith.store.leases import Lease, Pins
 from enginesmith.store.locations import open_backend
 from enginesmith.store.parts import Parts
 from enginesmith.store.records import Made, Record
+from enginesmith.store.threads import retrying_through_outage
+from enginesmith.store.unsent import finished_folder
 from enginesmith.store.workarea import WorkArea, open_work_area
 from enginesmith.values import check_name
 
@@ -64,7 +67,8 @@ class Store:
         """The record, and whether `make` had to fill an empty folder for it here.
 
         Files that will be published under `name` are stored where its readers can reach them,
-        so that publishing copies nothing.
+        so that publishing copies nothing. A failed upload is retried for minutes. If it still
+        fails, the next call on this machine uploads the same folder, and does not call `make`.
         """
         with self.pins():
             unwanted = self._read(kind, key) if rebuild else None
@@ -74,9 +78,9 @@ class Store:
                 previous = self._read(kind, key)
                 if previous != unwanted and (record := self._usable(previous)):
                     return record, False
-                self._work.trim()
-                with self.scratch() as folder:
-                    mine = self._new_record(kind, key, folder, make(folder), name, previous)
+                identity = key_of([self.location, kind, key, rebuild])
+                with finished_folder(self._work, identity, make) as (folder, made):
+                    mine = self._new_record(kind, key, folder, made, name, previous)
                     record = self._commit(mine, previous)
                     if record.files == mine.files and not self.backend.local_path(""):
                         with self._local_copy(record.content) as copy:
@@ -99,8 +103,9 @@ class Store:
         The files are read inside `reading`; if it raises, no record is written.
         """
         with self.pins(), disk_errors(folder or self.location):
-            previous = self._read(kind, key)
-            if not replace and (record := self._usable(previous)):
+            retry = retrying_through_outage()
+            previous = retry(self._read, kind, key)
+            if not replace and (record := retry(self._usable, previous)):
                 return record
             with reading or nullcontext():
                 record = self._new_record(kind, key, folder, made, name, previous)
@@ -191,7 +196,10 @@ class Store:
         previous: Record | None,
     ) -> Record:
         name = name and check_name(name, "name")
-        prefix, files = self.parts.add(folder, made.digests, name, previous) if folder else ("", {})
+        retry = retrying_through_outage()
+        prefix, files = (
+            retry(self.parts.add, folder, made.digests, name, previous) if folder else ("", {})
+        )
         record = Record(
             kind=kind,
             key=key,
@@ -213,8 +221,9 @@ class Store:
             return self._usable(current) or record
 
         place = layout.record(record.kind, record.key)
-        self.pin(place)
-        return update(self.backend, place, first_wins)
+        retry = retrying_through_outage()
+        retry(self.pin, place)
+        return retry(update, self.backend, place, first_wins)
 
     def _verified_folder(self, record: Record) -> Path:
         if record.files and (folder := self.backend.local_path(record.prefix)):

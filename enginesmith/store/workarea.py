@@ -45,6 +45,14 @@ class WorkArea:
             yield
 
     @contextmanager
+    def claimed(self, folder: Path, *, wait: bool = False) -> Iterator[bool]:
+        """Yield whether the copy is the caller's alone. If so, drop it unless the block fails."""
+        with file_lock(_lock_of(folder), wait=wait) as free:
+            yield free
+            if free:
+                _drop(folder)
+
+    @contextmanager
     def filling(self, name: str) -> Iterator[Path]:
         """The copy `name`, for one thread at a time to check or to make. Call `using` first."""
         folder = self.copies / name
@@ -136,7 +144,7 @@ def _lock_of(folder: Path) -> Path:
 
 
 def _drop_if_unused(folder: Path) -> bool:
-    with file_lock(_lock_of(folder), timeout=0) as unused:
+    with file_lock(_lock_of(folder), wait=False) as unused:
         if unused:
             _drop(folder)
         return unused
