@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Fails in a .venv that was left half made, or was made by a Python that is too old.
+USABLE := import pip, sys; sys.exit(sys.version_info < (3, 11))
 
 # Whatever these targets start stays on this machine.
 export AWS_EC2_METADATA_DISABLED := true
@@ -11,13 +13,20 @@ export DO_NOT_TRACK := 1
 export PREFECT_SERVER_ANALYTICS_ENABLED := false
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: install tools lock lint quick test demo drills bench stack stack-down
+.PHONY: install tools lock lint quick unit integration system test lowest demo drills bench stack stack-down
 
 install: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
-	test -d .venv || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[pipeline,dev]'
+	@$(BIN)/python -c '$(USABLE)' 2>/dev/null || { \
+		rm -rf .venv && $(PYTHON) -m venv .venv && $(BIN)/python -c '$(USABLE)'; } || { \
+		rm -rf .venv; \
+		echo "This needs Python 3.11 or newer, with venv: on Debian and Ubuntu, install" \
+			"python3-venv. To use another Python: make PYTHON=python3.12" >&2; \
+		exit 1; }
+	@$(BIN)/python -m pip show --quiet torch 2>/dev/null || \
+		echo "Installing into .venv. With its CUDA libraries, PyTorch is about 4.5 GB."
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[pipeline,dev]'
 	touch $@
 
 # MinIO, the S3 clients that fetch is compared with, the compose file's validator, and Open MPI
@@ -41,11 +50,35 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-quick: lint
-	$(BIN)/pytest --numprocesses 2 -m 'not integration and not system'
+# Whole files go to each process, in the order that tests/conftest.py gives them.
+PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+quick: lint unit
+
+unit: install
+	$(BIN)/python $(PYTEST) -m 'not integration and not system'
+
+integration: install tools
+	$(BIN)/python $(PYTEST) -m 'integration and not system'
+
+system: install tools
+	$(BIN)/python $(PYTEST) -m system
 
 test: lint tools
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/python $(PYTEST)
+
+# Tests with the lowest version of every dependency but torch. They are installed in an environment
+# of their own, which takes torch and the test tools from .venv.
+LOWEST := .cache/lowest
+TESTS ?= -m 'not system'
+
+lowest: install tools
+	$(BIN)/python -m venv --clear --without-pip $(LOWEST)
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$($(LOWEST)/bin/python -c 'import site; print(site.getsitepackages()[0])')/shared.pth"
+	$(BIN)/python -m infra.lowest > $(LOWEST)/requirements.txt
+	$(LOWEST)/bin/python -m pip install --quiet --no-compile --requirement $(LOWEST)/requirements.txt
+	$(LOWEST)/bin/python -m pytest $(TESTS)
 
 demo: install
 	$(BIN)/python -m demo.run

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from infra.lowest import pinned_to_floor, requirements
 from tests.support.kubernetes import POOLS, Node, pools
 from tests.support.pipeline import write_recipe
 
@@ -107,7 +108,8 @@ def test_the_wheel_builds_in_kubernetes_jobs_and_its_plain_install_fetches_the_r
     plain = tmp_path / "plain"
     run(sys.executable, "-m", "venv", "--without-pip", plain)
     pip = [sys.executable, "-m", "pip", "--python", plain / "bin" / "python"]
-    run(*pip, "install", "--no-compile", "--constraint", ROOT / "constraints.txt", wheel)
+    # At the lowest versions that it allows: all other tests have the newest.
+    run(*pip, "install", "--no-compile", wheel, *map(pinned_to_floor, requirements()))
     assert not list(plain.glob("lib/*/site-packages/torch")) + list(
         plain.glob("lib/*/site-packages/prefect")
     )
@@ -122,4 +124,6 @@ def test_the_wheel_builds_in_kubernetes_jobs_and_its_plain_install_fetches_the_r
     assert (tmp_path / "dest" / "engine" / "rank1.safetensors").is_file()
     for arguments in (["list"], ["show", "tiny"], ["promote", "tiny@latest", "production"]):
         assert built["release"][:12] in enginesmith(*arguments).stdout
+    assert "--allow-stale" in enginesmith("fetch", "--help").stdout
+    assert "Missing argument" in enginesmith("fetch", expect=2).stderr
     assert "`pipeline` extra" in enginesmith("build", recipe, expect=2).stderr
