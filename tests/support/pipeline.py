@@ -37,7 +37,7 @@ def prefect_server(_prefect_settings):
         yield
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def prefect_environment(_prefect_settings):
     """For commands that should use that server, instead of starting their own."""
     api = _prefect_settings.api
