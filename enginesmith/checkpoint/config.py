@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from enginesmith.model.attention import context_length, rope_type
 from enginesmith.model.families import BY_ARCHITECTURE
 from enginesmith.model.spec import ModelSpec
 from enginesmith.values import Dtype
@@ -30,6 +31,9 @@ _COMMON = {
 
 def checkpoint_config(model: ModelSpec, dtype: Dtype, tp_size: int, pp_size: int) -> dict[str, Any]:
     """The contents of config.json, for a model of one of enginesmith's own families."""
+    positions = model.max_positions
+    if rope_type(model.rope_scaling) == "yarn":  # TensorRT-LLM's table has only this many rows
+        positions = context_length(positions, model.rope_scaling)
     return {
         "architecture": model.architecture,
         "dtype": dtype,
@@ -42,15 +46,16 @@ def checkpoint_config(model: ModelSpec, dtype: Dtype, tp_size: int, pp_size: int
         "head_size": model.head_size,
         "hidden_act": model.activation,
         "norm_epsilon": model.norm_epsilon,
-        "max_position_embeddings": model.max_positions,
+        "max_position_embeddings": positions,
         "rotary_embedding_dim": model.head_size,
         "rotary_base": model.rope_base,
         "rotary_scaling": model.rope_scaling,
         "attn_bias": model.qkv_bias,
         "mlp_bias": model.mlp_bias,
         "tie_word_embeddings": model.tied_embeddings,
-        # Our addition. TensorRT-LLM takes the window at run time, and carries this key along.
+        # Our additions. TensorRT-LLM takes windows at run time, and carries these keys along.
         **({"sliding_window": model.sliding_window} if model.sliding_window else {}),
+        **({"layer_windows": model.layer_windows} if len(set(model.layer_windows)) > 1 else {}),
         "mapping": {
             "world_size": tp_size * pp_size,
             "gpus_per_node": 8,

@@ -2,20 +2,43 @@
 
 from typing import Any
 
-from enginesmith.model.families import Family
+from enginesmith.model.families import WindowRule
 from enginesmith.model.fields import Fields
 
-# The kinds that TensorRT-LLM computes as transformers does, with their parameters.
+# The kinds that a checkpoint can carry, with the parameters that each must have.
 ROPE_SCALINGS = {
     "default": (),
     "linear": ("factor",),
     "dynamic": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
+    "yarn": (),
 }
+_YARN_NUMBERS = ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim")
+# transformers ignores `finetuned`, which the first YaRN models have.
+_YARN_KEYS = {*_YARN_NUMBERS, "factor", "truncate", "finetuned"}
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
 _COMMON_ROPE_KEYS = {"type", "rope_type", "rope_theta", "partial_rotary_factor", _ORIGINAL_LENGTH}
+_MAX_YARN_FACTOR = 65536
 
 Rope = tuple[float, dict[str, Any] | None]
+
+
+def rope_type(scaling: dict[str, Any] | None) -> str:
+    """The kind of RoPE scaling, under either of its keys."""
+    return str((scaling or {}).get("rope_type") or (scaling or {}).get("type") or "default")
+
+
+def context_length(max_positions: int, scaling: dict[str, Any] | None) -> int:
+    """The tokens that a model takes, given its max_position_embeddings and its RoPE scaling.
+
+    Linear scaling stretches the declared context, and llama3's is already counted in it. Configs
+    with YaRN come in both forms.
+    """
+    if scaling and rope_type(scaling) == "linear":
+        return int(max_positions * scaling["factor"])
+    if scaling and rope_type(scaling) == "yarn":
+        return max(max_positions, int(scaling[_ORIGINAL_LENGTH] * scaling["factor"]))
+    return max_positions
 
 
 def read_rope(config: Fields, max_positions: int) -> Rope:
@@ -33,17 +56,27 @@ def read_rope(config: Fields, max_positions: int) -> Rope:
 
 def older_rope_keys(config: Fields) -> dict[str, Any]:
     """transformers 5's rope_parameters, as the top-level keys that 4 and TensorRT-LLM read."""
-    rope = dict(config.section("rope_parameters").values)
-    if any(isinstance(value, dict) for value in rope.values()):
-        raise config.refusal(
-            "rope_parameters",
-            "TensorRT-LLM does not read settings for each kind of layer. Use the config.json that "
-            "transformers 4 wrote for this model.",
-        )
-    keys: dict[str, Any] = {
+    section, local = config.section("rope_parameters"), {}
+    if any(isinstance(value, dict) for value in section.values.values()):
+        sliding = section.section("sliding_attention")
+        if (
+            section.values.keys() - {"full_attention", "sliding_attention"}
+            or not section.get("full_attention")
+            or rope_type(sliding.values) != "default"
+        ):
+            raise config.refusal(
+                "rope_parameters",
+                "TensorRT-LLM takes settings for full_attention, and only a base for "
+                "sliding_attention, not settings for each kind of layer. Use another model.",
+            )
+        if sliding.get("rope_theta"):
+            local = {"rope_local_base_freq": sliding.get("rope_theta")}
+        section = section.section("full_attention")
+    rope = dict(section.values)
+    keys: dict[str, Any] = local | {
         name: rope.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in rope
     }
-    kind = rope.get("rope_type", rope.get("type", "default"))
+    kind = rope_type(rope)
     return keys if kind == "default" else keys | {"rope_scaling": rope | {"type": kind}}
 
 
@@ -60,58 +93,52 @@ def _read_rope(config: Fields, name: str, max_positions: int) -> Rope:
         raise config.refusal(
             name,
             f"TensorRT-LLM is not known to compute {kind} scaling as transformers does; "
-            "linear, dynamic and llama3 are supported. If the scaling was added to lengthen the "
+            "linear, dynamic, llama3 and yarn are supported. If it was added to lengthen the "
             "context, remove it and keep to the original length.",
         )
-    for key in sorted(rope.values.keys() - _COMMON_ROPE_KEYS - set(ROPE_SCALINGS[kind])):
+    own_keys = _YARN_KEYS if kind == "yarn" else set(ROPE_SCALINGS[kind])
+    for key in sorted(rope.values.keys() - _COMMON_ROPE_KEYS - own_keys):
         raise rope.refusal(key, f"That is no setting of {kind} RoPE. Remove it, or set rope_type.")
     base = (rope if rope.get("rope_theta") is not None else config).number("rope_theta", 10000)
     if kind == "default":
         return base, None
     scaling: dict[str, Any] = {key: rope.number(key) for key in ROPE_SCALINGS[kind]}
-    if kind != "llama3":
+    if kind in ("linear", "dynamic"):
         return base, {**scaling, "type": kind, "rope_type": kind}
-    if scaling["high_freq_factor"] < scaling["low_freq_factor"]:
-        raise rope.expected("high_freq_factor", "at least low_freq_factor")
     original = rope.count(_ORIGINAL_LENGTH, max_positions)
     if config.get(_ORIGINAL_LENGTH, original) != original:
         raise config.refusal(_ORIGINAL_LENGTH, f"{name} means {original}. Keep it only there.")
+    if kind == "yarn":
+        scaling = _read_yarn(rope, max_positions / original)
+    elif scaling["high_freq_factor"] < scaling["low_freq_factor"]:
+        raise rope.expected("high_freq_factor", "at least low_freq_factor")
     return base, {**scaling, _ORIGINAL_LENGTH: original, "rope_type": kind}
 
 
-def read_windows(config: Fields, family: Family, layers: int, context: int) -> tuple[int, ...]:
-    """Each layer's attention window, which all layers must share. Empty if there is none."""
-    is_opt_in = family.windows == "from max_window_layers"
-    is_off = family.windows != "every layer" and not config.get("use_sliding_window", not is_opt_in)
-    if is_off or config.get("sliding_window") is None:
-        return ()
-    window = config.count("sliding_window")
-    if window >= context:
-        return ()
-    if family.windows == "no layer":
-        raise config.refusal(
-            "sliding_window",
-            f"{family.label} attends to the whole context. Remove the field or, if the model was "
-            "trained with a window, set model_type to mistral.",
-        )
-    field, sliding = _sliding_layers(config, family, layers)
-    if 0 < sliding < layers:
-        raise config.refusal(
-            field,
-            f"That gives {sliding} of {layers} layers a window of {window} tokens, and an engine "
-            f"has one window for all. Set max_position_embeddings to {window}, within which the "
-            "window has no effect.",
-        )
-    return (window,) * sliding
+def _read_yarn(rope: Fields, default_factor: float) -> dict[str, Any]:
+    """YaRN's factor, and those of its optional settings that have an effect."""
+    scaling: dict[str, Any] = {key: rope.number(key) for key in _YARN_NUMBERS if rope.get(key)}
+    if not {"mscale", "mscale_all_dim"} <= scaling.keys():  # transformers needs both
+        scaling = {key: value for key, value in scaling.items() if "mscale" not in key}
+    if "truncate" in rope.values and not rope.flag("truncate"):
+        scaling["truncate"] = False
+    factor = rope.number("factor", default_factor if "factor" in rope.values else None)
+    if not 1 <= factor <= _MAX_YARN_FACTOR:
+        raise rope.expected("factor", f"from 1 to {_MAX_YARN_FACTOR:,}")
+    return {**scaling, "factor": factor, "type": "yarn"}
 
 
-def _sliding_layers(config: Fields, family: Family, layers: int) -> tuple[str, int]:
+def read_windows(
+    config: Fields, rule: WindowRule, layers: int, context: int
+) -> tuple[int | None, ...]:
+    """Each layer's attention window. Empty if none has a window shorter than the context."""
+    if not config.get("sliding_window") or config.count("sliding_window") >= context:
+        return ()
     if kinds := config.texts("layer_types"):
-        if len(kinds) != layers or set(kinds) - {"full_attention", "sliding_attention"}:
-            raise config.expected(
-                "layer_types", f"full_attention or sliding_attention for each of {layers} layers"
-            )
-        return "layer_types", kinds.count("sliding_attention")
-    if family.windows == "every layer" or config.get("max_window_layers") == 0:
-        return "sliding_window", layers
-    return "max_window_layers", max(0, layers - config.count("max_window_layers", 28))
+        if len(kinds) != layers:
+            raise config.expected("layer_types", f"a kind of attention for each of {layers} layers")
+        slides = [kind == "sliding_attention" for kind in kinds]
+    else:
+        slides = [rule(config, layer) for layer in range(layers)]
+    window = config.count("sliding_window")
+    return tuple(window if each else None for each in slides) if any(slides) else ()

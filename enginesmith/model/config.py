@@ -6,14 +6,16 @@ from typing import Any, cast
 
 from enginesmith.errors import InputError, did_you_mean
 from enginesmith.files import read_json
-from enginesmith.model.attention import older_rope_keys, read_rope, read_windows
-from enginesmith.model.families import BY_ARCHITECTURE, FAMILIES
+from enginesmith.model.attention import context_length, read_rope, read_windows
+from enginesmith.model.families import FAMILIES, Family, every_layer, no_layer
 from enginesmith.model.fields import Fields
+from enginesmith.model.other_families import OTHER_FAMILIES, OtherFamily
+from enginesmith.model.sizes import read_experts, read_sizes, under_usual_names
 from enginesmith.model.spec import ModelSpec
+from enginesmith.model.weights import MODEL_FILES, START_UNQUANTIZED
 from enginesmith.values import DTYPE_BYTES, Dtype
 
-MAX_LAYERS = 1024
-MAX_HEADS = 4096
+_ORIGINAL_LENGTH = "original_max_position_embeddings"
 
 # Fields of related architectures that change the arithmetic, each with its harmless value.
 _FOREIGN_FIELDS: dict[str, Any] = {
@@ -39,19 +41,6 @@ _FOREIGN_FIELDS: dict[str, Any] = {
     "use_mrope": False,
 }
 
-# How other architectures spell the sizes that plans and estimates need.
-_SPELLINGS = {
-    "hidden_size": ("n_embd", "n_embed", "d_model"),
-    "intermediate_size": ("n_inner", "ffn_dim", "ffn_hidden_size"),
-    "num_hidden_layers": ("n_layer", "n_layers", "num_layers"),
-    "num_attention_heads": ("n_head", "n_heads", "num_heads"),
-    "num_key_value_heads": ("num_kv_heads", "multi_query_group_num"),
-    "max_position_embeddings": ("n_positions", "max_seq_len", "seq_length"),
-    "vocab_size": ("padded_vocab_size",),
-    "num_experts": ("num_local_experts", "n_routed_experts"),
-}
-_WINDOW_IN_EVERY_LAYER = ("mixtral", "phi3", "phimoe", "starcoder2")
-
 
 def read_model(folder: Path) -> ModelSpec:
     """Read config.json alone. Refuses arithmetic that a checkpoint would not reproduce."""
@@ -67,19 +56,28 @@ def read_model(folder: Path) -> ModelSpec:
             f"{folder} holds a TensorRT-LLM checkpoint or engine. Give the Hugging Face model."
         )
     model_type = config.text("model_type")
-    declared = config.texts("architectures")
-    known = {name.lower() for name in BY_ARCHITECTURE}
-    is_ours = model_type in FAMILIES and (not declared or declared[0].lower() in known)
     _refuse_remote_code(config, model_type)
     if quantization := config.section("quantization_config").values:
         raise InputError(
             f"The model's weights are already quantized ({quantization.get('quant_method')}, says "
-            "its quantization_config), so neither a converter nor the reference reads them. Start "
-            "from the unquantized model, and set `quantization` in a tensorrt_llm recipe."
+            f"its quantization_config), {START_UNQUANTIZED} If the weights are 16-bit, as after "
+            "merging a QLoRA adapter, remove quantization_config from config.json."
         )
-    if not is_ours:
-        return _read_other(config, declared[0] if declared else model_type)
-    return _read_family(config, model_type)
+    if config.get("transformers_weights", MODEL_FILES[0]) not in MODEL_FILES:
+        raise config.refusal(
+            "transformers_weights", f"Rename that file to {MODEL_FILES[0]}, and remove the field."
+        )
+    # Trainers save the name of the class that they wrapped the model in.
+    declared = next(iter(config.texts("architectures")), "").removeprefix("FSDP")
+    if (family := FAMILIES.get(model_type)) and _generates_text(declared, family):
+        return _read_family(config, model_type)
+    return _read_other(config, declared)
+
+
+def _generates_text(declared: str, family: Family) -> bool:
+    """transformers goes by model_type, so the declared class only rules out another task's head."""
+    bare = family.architecture.replace("ForCausalLM", "Model")
+    return declared in ("", bare) or declared.lower().endswith("forcausallm")
 
 
 def _refuse_remote_code(config: Fields, model_type: str) -> None:
@@ -112,7 +110,7 @@ def _read_family(config: Fields, model_type: str) -> ModelSpec:
         raise config.refusal("hidden_act", "Only silu is supported. Use another model.")
     for name in filter(config.flag, family.refused):
         raise config.refusal(name, f"{family.refused[name]} Use another model.")
-    sizes = _read_sizes(config)
+    sizes = read_sizes(config)
     if sizes["num_heads"] % sizes["num_kv_heads"]:
         raise config.expected("num_key_value_heads", f"a divisor of {sizes['num_heads']} heads")
     if sizes["head_size"] % 2:
@@ -121,6 +119,7 @@ def _read_family(config: Fields, model_type: str) -> ModelSpec:
             "size. Correct hidden_size, num_attention_heads or head_dim."
         )
     rope_base, rope_scaling = read_rope(config, sizes["max_positions"])
+    context = context_length(sizes["max_positions"], rope_scaling)
     biased = {part for part, on in family.biases.items() if on is True or config.flag(str(on))}
     return ModelSpec(
         architecture=family.architecture,
@@ -128,7 +127,7 @@ def _read_family(config: Fields, model_type: str) -> ModelSpec:
         norm_epsilon=config.number("rms_norm_eps", 1e-6),
         rope_base=rope_base,
         rope_scaling=rope_scaling,
-        layer_windows=read_windows(config, family, sizes["num_layers"], sizes["max_positions"]),
+        layer_windows=_family_windows(config, family, sizes["num_layers"], context),
         qkv_bias="qkv" in biased,
         dense_bias="dense" in biased,
         mlp_bias="mlp" in biased,
@@ -137,51 +136,51 @@ def _read_family(config: Fields, model_type: str) -> ModelSpec:
     )
 
 
-def _read_other(outer: Fields, architecture: str) -> ModelSpec:
-    values = outer.values | outer.section("text_config").values
-    values |= older_rope_keys(Fields(values, outer.origin))
-    for name, spellings in _SPELLINGS.items():
-        found = (values[key] for key in (name, *spellings) if values.get(key) is not None)
-        values[name] = next(found, None)
-    config = Fields({key: value for key, value in values.items() if value}, outer.origin)
-    if "num_attention_heads" not in config.values:
+def _family_windows(
+    config: Fields, family: Family, layers: int, context: int
+) -> tuple[int | None, ...]:
+    if set(config.texts("layer_types")) - {"full_attention", "sliding_attention"}:
+        raise config.expected("layer_types", "full_attention or sliding_attention for each layer")
+    if family.windows is not every_layer and not config.get(
+        "use_sliding_window", family.windows is no_layer
+    ):
+        return ()
+    if family.windows is no_layer and read_windows(config, every_layer, layers, context):
         raise config.refusal(
-            "num_attention_heads", "Add it. Models without attention are not supported."
+            "sliding_window",
+            f"{family.label} attends to the whole context. Remove the field or, if the model was "
+            "trained with a window, set model_type to mistral.",
         )
-    config.values.setdefault("intermediate_size", 4 * config.count("hidden_size"))
-    config.values.setdefault("max_position_embeddings", 2048)
-    sizes, window = _read_sizes(config), 0
-    if config.get("model_type") in _WINDOW_IN_EVERY_LAYER and config.get("sliding_window"):
-        window = config.count("sliding_window")
+    return read_windows(config, family.windows, layers, context)
+
+
+def _read_other(outer: Fields, declared: str) -> ModelSpec:
+    """Read the sizes of a model that only TensorRT-LLM's own converter can take."""
+    stated = Fields(outer.values | outer.section("text_config").values, outer.origin)
+    family = OTHER_FAMILIES.get(stated.text("model_type"), OtherFamily())
+    config = under_usual_names(stated, family)
+    sizes = read_sizes(config)
+    layers, context = sizes["num_layers"], sizes["max_positions"]
+    scaling = config.section("rope_scaling").values
+    if scaling and config.get(_ORIGINAL_LENGTH):  # Phi-3 keeps it outside
+        scaling = scaling | {_ORIGINAL_LENGTH: config.count(_ORIGINAL_LENGTH)}
+    has_windows = config.get("use_sliding_window", True)
+    if family.architecture and (
+        not declared or declared.lower().endswith(family.architecture.lower())
+    ):
+        declared = family.architecture
     return ModelSpec(
-        architecture=architecture,
+        architecture=declared or outer.text("model_type"),
         family=None,
         rope_base=config.number("rope_theta", 10000),
-        rope_scaling=config.section("rope_scaling").values or None,
-        layer_windows=(window,) * sizes["num_layers"]
-        if 0 < window < sizes["max_positions"]
-        else (),
-        num_experts=config.count("num_experts") if config.get("num_experts") else 0,
+        rope_scaling=scaling or None,
+        layer_windows=read_windows(config, family.windows, layers, context) if has_windows else (),
+        gated_mlp=family.gated_mlp,
+        projections=family.projections,
+        other_modules=family.other_modules,
+        **read_experts(config, layers),
         **sizes,
     )
-
-
-def _read_sizes(config: Fields) -> dict[str, Any]:
-    hidden = config.count("hidden_size")
-    heads = config.count("num_attention_heads", most=MAX_HEADS)
-    dtype = config.text("dtype", "") or config.text("torch_dtype", "")
-    return {
-        "source_dtype": dtype.removeprefix("torch.") or None,
-        "hidden_size": hidden,
-        "intermediate_size": config.count("intermediate_size"),
-        "num_layers": config.count("num_hidden_layers", most=MAX_LAYERS),
-        "num_heads": heads,
-        "num_kv_heads": config.count("num_key_value_heads", heads),
-        "head_size": config.count("head_dim", hidden // heads),
-        "vocab_size": config.count("vocab_size"),
-        "max_positions": config.count("max_position_embeddings"),
-        "tied_embeddings": config.flag("tie_word_embeddings"),
-    }
 
 
 def resolve_dtype(spec: ModelSpec, dtype: str) -> tuple[Dtype, list[str]]:
@@ -221,6 +220,8 @@ def _tp_problem(spec: ModelSpec, size: int) -> str | None:
         return f"does not divide the model's {spec.num_heads} attention heads"
     if spec.num_kv_heads % size and size % spec.num_kv_heads:
         return f"is neither a divisor nor a multiple of the model's {spec.num_kv_heads} KV heads"
+    if spec.expert_size % size:
+        return f"does not divide the width of the model's experts, {spec.expert_size}"
     if spec.intermediate_size % size:
         return f"does not divide the model's intermediate_size of {spec.intermediate_size}"
     return None

@@ -3,14 +3,34 @@
 A family is a decoder of Llama's shape: RMS norms, RoPE, and a gated MLP with SiLU.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
+
+from enginesmith.model.fields import Fields
 
 PROJECTIONS = (
     *(f"self_attn.{name}_proj" for name in "qkvo"),
     *(f"mlp.{name}_proj" for name in ("gate", "up", "down")),
 )
 """The linear modules of a layer, by transformers' names."""
+
+WindowRule = Callable[[Fields, int], bool]
+"""Whether a config gives a layer its `sliding_window`, where no `layer_types` says so."""
+
+
+def no_layer(config: Fields, layer: int) -> bool:
+    """The rule of a family that attends to the whole context."""
+    return False
+
+
+def every_layer(config: Fields, layer: int) -> bool:
+    """The rule of a family whose layers all have the window."""
+    return True
+
+
+def _upper_layers(config: Fields, layer: int) -> bool:
+    return layer >= config.count("max_window_layers", 28, least=0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,8 +41,7 @@ class Family:
     architecture: str
     defaults: dict[str, Any]
     """What transformers assumes for a missing field, where it does not derive the value."""
-    windows: Literal["no layer", "every layer", "from max_window_layers"]
-    """The layers that `sliding_window` applies to, unless `layer_types` lists them."""
+    windows: WindowRule
     biases: dict[str, str | bool]
     """For `qkv`, `dense` and `mlp`: true, or the config field that switches the bias on."""
     refused: dict[str, str] = field(default_factory=dict)
@@ -61,14 +80,19 @@ _QWEN_CHECKPOINT = {
     "use_logn_attn": False,
 }
 _MISTRAL = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}
-_QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096}
+_QWEN = {
+    "max_position_embeddings": 32768,
+    "num_key_value_heads": 32,
+    "sliding_window": 4096,
+    "use_sliding_window": False,
+}
 
 FAMILIES = {
     "llama": Family(
         label="Llama",
         architecture="LlamaForCausalLM",
         defaults={"max_position_embeddings": 2048},
-        windows="no layer",
+        windows=no_layer,
         biases={"qkv": "attention_bias", "dense": "attention_bias", "mlp": "mlp_bias"},
         checkpoint=_LLAMA_CHECKPOINT,
     ),
@@ -76,7 +100,7 @@ FAMILIES = {
         label="Mistral",
         architecture="MistralForCausalLM",
         defaults=_MISTRAL,
-        windows="every layer",
+        windows=every_layer,
         biases={},
         checkpoint=_LLAMA_CHECKPOINT,
     ),
@@ -84,7 +108,7 @@ FAMILIES = {
         label="Qwen2",
         architecture="Qwen2ForCausalLM",
         defaults=_QWEN,
-        windows="from max_window_layers",
+        windows=_upper_layers,
         biases={"qkv": True},
         checkpoint=_QWEN_CHECKPOINT | {"qwen_type": "qwen2"},
     ),
@@ -92,7 +116,7 @@ FAMILIES = {
         label="Qwen3",
         architecture="Qwen3ForCausalLM",
         defaults=_QWEN | {"head_dim": 128},
-        windows="from max_window_layers",
+        windows=_upper_layers,
         biases={},
         refused={"attention_bias": "TensorRT-LLM's Qwen has no bias on o_proj."},
         qk_norm=True,

@@ -22,10 +22,12 @@ class Fields:
         value = self.values.get(name)
         return default if value is None else value
 
-    def count(self, name: str, default: int | None = None, most: int = MAX_SIZE) -> int:
+    def count(
+        self, name: str, default: int | None = None, most: int = MAX_SIZE, least: int = 1
+    ) -> int:
         value = self.get(name, default)
-        if type(value) is not int or not 1 <= value <= most:
-            raise self.expected(name, f"a whole number from 1 to {most:,}, in bare digits")
+        if type(value) is not int or not least <= value <= most:
+            raise self.expected(name, f"a whole number from {least} to {most:,}, in bare digits")
         return value
 
     def number(self, name: str, default: float | None = None) -> float:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from enginesmith.model.families import PROJECTIONS
 from enginesmith.values import Value
 
 
@@ -31,7 +32,18 @@ class ModelSpec(Value):
     dense_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    gated_mlp: bool = True
     num_experts: int = 0
+    expert_size: int = 0
+    """The inner width of one expert, where that is not `intermediate_size`."""
+    shared_expert_size: int = 0
+    """The inner width of the experts that every token passes through, together."""
+    dense_layers: int = 0
+    """In a model with experts, the layers that have a plain MLP instead."""
+    projections: tuple[str, ...] = PROJECTIONS
+    """The modules of a layer for which an adapter can be packed."""
+    other_modules: tuple[str, ...] = ()
+    """Further linear modules of a layer, such as fused ones, for which it cannot."""
 
     @property
     def sliding_window(self) -> int | None:
@@ -47,8 +59,11 @@ class ModelSpec(Value):
 
     @property
     def parameter_count(self) -> int:
-        """Of the matrices alone, assuming a gated MLP; good enough for estimates."""
-        attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_size
-        mlp = 3 * self.intermediate_size * max(1, self.num_experts)
+        """The weights in the model's matrices, which are all but a small part of them."""
+        attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_size * self.num_layers
+        dense = self.dense_layers if self.num_experts else self.num_layers
+        experts = self.num_experts * (self.expert_size or self.intermediate_size)
+        widths = dense * self.intermediate_size
+        widths += (self.num_layers - dense) * (experts + self.shared_expert_size)
         embeddings = self.vocab_size * (1 if self.tied_embeddings else 2)
-        return self.hidden_size * (self.num_layers * (attention + mlp) + embeddings)
+        return self.hidden_size * (attention + (3 if self.gated_mlp else 2) * widths + embeddings)

@@ -16,6 +16,10 @@ MODEL_FILES = (
     "pytorch_model.bin.index.json",
 )
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+START_UNQUANTIZED = (
+    "so neither a converter nor the reference reads them. Start from the unquantized model, and "
+    "set `quantization` in a tensorrt_llm recipe."
+)
 FLOAT_DTYPES = ("bfloat16", "float16", "float32", "float64")
 
 

@@ -6,8 +6,8 @@ from collections import defaultdict
 from typing import Any
 
 from enginesmith.hashing import key_of
-from enginesmith.model.config import MAX_LAYERS
 from enginesmith.model.families import PROJECTIONS
+from enginesmith.model.sizes import MAX_LAYERS
 from enginesmith.sources.locations import Reference
 from enginesmith.sources.origin import Entry
 from enginesmith.values import Value

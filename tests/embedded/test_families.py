@@ -21,6 +21,7 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 128,
 }
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
 # Changes to the test model, TP and PP.
 VARIANTS = {
     "one rank": ({}, 1, 1),
@@ -30,6 +31,17 @@ VARIANTS = {
     "linear rope": ({"rope_scaling": {"type": "linear", "factor": 4.0}}, 1, 2),
     "dynamic rope": ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, 1, 1),
     "llama3 rope, padded vocabulary": ({"rope_scaling": LLAMA3_ROPE, "vocab_size": 101}, 4, 1),
+    "yarn, and a window in the second layer": (
+        {
+            **MISTRAL,
+            "rope_scaling": YARN,
+            "max_position_embeddings": 64,
+            "head_dim": 8,
+            "layer_types": ["full_attention", "sliding_attention"],
+        },
+        1,
+        2,
+    ),
     "three ranks": ({"num_attention_heads": 6, "num_key_value_heads": 3, "hidden_size": 48}, 3, 1),
 }
 

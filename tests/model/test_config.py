@@ -4,6 +4,7 @@ import pytest
 
 from enginesmith.errors import InputError
 from enginesmith.model.config import check_layout, read_model, resolve_dtype
+from tests.model.test_families import windows_of
 from tests.support.edits import ABSENT, changed_copy
 from tests.support.models import FIXTURES
 
@@ -36,6 +37,11 @@ def read(tmp_path):
         ("qwen2", {**WINDOW, "max_window_layers": 0}),
         ("qwen2", {**WINDOW, "layer_types": ["sliding_attention"] * 2}),
         ("qwen2", {**WINDOW, "max_window_layers": 2}),
+        ("qwen2", {**WINDOW, "max_window_layers": 1}),
+        ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}),
+        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4.0, "beta_fast": 16}}),
+        ("qwen2", {"architectures": ["FSDPQwen2ForCausalLM"]}),
+        ("qwen2", {"architectures": ["Qwen2Model"]}),
         ("qwen2", {"head_dim": 32}),
         ("qwen2", QWEN3),
     ],
@@ -48,19 +54,19 @@ def test_a_config_means_what_it_means_to_transformers(read, tmp_path, name, chan
     theirs = AutoConfig.from_pretrained(tmp_path / "model")
     rope = {"rope_type": "default", **(spec.rope_scaling or {}), "rope_theta": spec.rope_base}
     assert {**rope, "type": None} == {**theirs.rope_parameters, "type": None}
-    slides = "full_attention" not in (getattr(theirs, "layer_types", None) or ())
-    assert spec.sliding_window == (getattr(theirs, "sliding_window", None) if slides else None)
-    assert spec.head_size == getattr(theirs, "head_dim", 64 // theirs.num_attention_heads)
+    assert spec.layer_windows == windows_of(theirs)
+    assert spec.head_size == (getattr(theirs, "head_dim", None) or 64 // theirs.num_attention_heads)
     assert spec.num_kv_heads == theirs.num_key_value_heads
     assert spec.max_positions == theirs.max_position_embeddings
     assert spec.norm_epsilon == theirs.rms_norm_eps
-    assert spec.family == theirs.model_type
+    assert spec.family == theirs.model_type.replace("ministral", "mistral")
 
 
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4.0}}, "yarn"),
+        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 0.5}}, "factor = 0.5"),
+        ("qwen2", {"transformers_weights": "other.safetensors"}, "Rename that file"),
         ("qwen2", {"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
         ("qwen2", {"rope_scaling": {"factor": 4.0}}, "factor.*set rope_type"),
         ("qwen2", {"rope_scaling": {"type": "linear"}}, "no factor"),
@@ -69,9 +75,8 @@ def test_a_config_means_what_it_means_to_transformers(read, tmp_path, name, chan
         ("qwen2", {"rope_scaling": LLAMA3, "original_max_position_embeddings": 64}, "means 256"),
         ("qwen2", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("qwen2", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
-        ("qwen2", {**WINDOW, "max_window_layers": 1}, "1 of 2 layers"),
         ("qwen2", {**QWEN3, "attention_bias": True}, "no bias on o_proj"),
-        ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}, "1 of 2 layers"),
+        ("mistral", {"layer_types": ["sliding_attention"]}, "each of 2 layers"),
         ("llama-gqa", {"sliding_window": 32}, "whole context"),
         ("llama-gqa", {"hidden_act": "gelu"}, "hidden_act"),
         ("llama-gqa", {"rope_interleaved": True}, "rope_interleaved"),
@@ -87,7 +92,11 @@ def test_a_config_means_what_it_means_to_transformers(read, tmp_path, name, chan
         ("llama-gqa", {"num_hidden_layers": True}, "num_hidden_layers = true"),
         ("llama-gqa", {"rms_norm_eps": float("nan")}, "rms_norm_eps = NaN"),
         ("llama-gqa", {"tie_word_embeddings": "false"}, "true or false"),
-        ("llama-gqa", {"quantization_config": {"quant_method": "awq"}}, r"quantized \(awq"),
+        (
+            "llama-gqa",
+            {"quantization_config": {"quant_method": "awq"}},
+            r"\(awq.*remove quantization_config",
+        ),
         ("llama-gqa", {"model_type": "mamba", "num_attention_heads": None}, "without attention"),
         (
             "llama-gqa",

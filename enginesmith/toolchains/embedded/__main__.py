@@ -8,8 +8,9 @@ from pathlib import Path
 
 from enginesmith.errors import EnginesmithError
 from enginesmith.files import new_folder
+from enginesmith.model.attention import context_length
 from enginesmith.toolchains.embedded.builder import build_engine
-from enginesmith.toolchains.embedded.config import context_length, read_config
+from enginesmith.toolchains.embedded.config import read_config
 from enginesmith.toolchains.embedded.planning import resolve_flags
 from enginesmith.toolchains.embedded.toolchain import EmbeddedToolchain
 from enginesmith.toolchains.settings import ToolchainSettings

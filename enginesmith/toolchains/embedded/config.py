@@ -7,12 +7,12 @@ from typing import Any
 from enginesmith.engine.info import Limits, LoraCapacity, read_engine
 from enginesmith.errors import InputError
 from enginesmith.files import read_json
+from enginesmith.model.attention import ROPE_SCALINGS, context_length, rope_type
 from enginesmith.model.families import BY_ARCHITECTURE
 
 FORMAT_VERSION = 1
 """Raise it when the blocks' inputs or meaning change: engines' keys hold it."""
 BLOCKS = ("attention", "mlp")
-ROPE_TYPES = ("default", "dynamic", "linear", "llama3")
 _CHECKPOINT_BATCH_SIZE = 8
 
 
@@ -34,7 +34,8 @@ class Shape:
     norm_epsilon: float
     rope_base: float
     rope_scaling: dict[str, Any]
-    window: int | None
+    windows: tuple[int | None, ...]
+    """Each layer's attention window, or None for the whole context."""
     qk_norm: bool
 
     @property
@@ -66,17 +67,6 @@ class EngineConfig:
     max_draft_len: int
     built_for: dict[str, str] | None
     """`torch` (the exact build) and `device`. None for a bare checkpoint."""
-
-
-def rope_type(scaling: dict[str, Any] | None) -> str:
-    return str((scaling or {}).get("rope_type") or (scaling or {}).get("type") or "default")
-
-
-def context_length(max_positions: int, scaling: dict[str, Any] | None) -> int:
-    """Linear scaling stretches the declared context; llama3's is already counted in it."""
-    if scaling and rope_type(scaling) == "linear":
-        return int(max_positions * scaling["factor"])
-    return max_positions
 
 
 def read_config(folder: Path) -> EngineConfig:
@@ -125,14 +115,17 @@ def _read_shape(model: dict[str, Any], path: Path) -> Shape:
             norm_epsilon=model["norm_epsilon"],
             rope_base=model["rotary_base"],
             rope_scaling=model.get("rotary_scaling") or {},
-            window=model.get("sliding_window"),
+            windows=tuple(
+                model.get("layer_windows")
+                or [model.get("sliding_window")] * model["num_hidden_layers"]
+            ),
             qk_norm=family is not None and family.qk_norm,
         )
         quantization = model.get("quantization") or {}
         covered = {
             f"the architecture {model['architecture']}": family is not None,
             f"the activation {model['hidden_act']}": model["hidden_act"] in ("silu", "swish"),
-            f"{rope_type(shape.rope_scaling)} RoPE": rope_type(shape.rope_scaling) in ROPE_TYPES,
+            f"{rope_type(shape.rope_scaling)} RoPE": rope_type(shape.rope_scaling) in ROPE_SCALINGS,
             "quantized weights": not quantization.get("quant_algo"),
             "a parallel embedding": not model.get("use_parallel_embedding"),
             "uneven pipeline stages": shape.layers % shape.pp_size == 0,

@@ -5,8 +5,9 @@ from typing import Any
 from enginesmith.engine.info import Limits, LoraCapacity
 from enginesmith.errors import InputError
 from enginesmith.lora.modules import BY_NAME
+from enginesmith.model.attention import context_length
 from enginesmith.model.families import FAMILY_NAMES
-from enginesmith.toolchains.embedded.config import FORMAT_VERSION, context_length
+from enginesmith.toolchains.embedded.config import FORMAT_VERSION
 from enginesmith.toolchains.flags import fit_lora, interpret_flags, read_flags
 from enginesmith.toolchains.flags.table import EVERY_FLAG
 from enginesmith.toolchains.interface import EnginePlan, EngineRequest

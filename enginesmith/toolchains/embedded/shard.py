@@ -12,7 +12,7 @@ from enginesmith.toolchains.embedded.blocks import Attention, Mlp, Projection, r
 from enginesmith.toolchains.embedded.collectives import Collectives
 from enginesmith.toolchains.embedded.config import BLOCKS, Shape
 from enginesmith.toolchains.embedded.messages import Row, Scores
-from enginesmith.toolchains.embedded.rope import inverse_frequencies, rotation
+from enginesmith.toolchains.embedded.rope import amplitude, inverse_frequencies, rotation
 from enginesmith.toolchains.embedded.weights import RankWeights
 
 Block = Callable[..., Sequence[Tensor]]
@@ -66,7 +66,7 @@ class Shard:
         tokens = self._integers([token for row in rows for token in row.tokens])
         adapter = self._integers([row.adapter for row in rows for _ in row.tokens])
         positions, visible = self._place(rows)
-        cos, sin = rotation(positions, self._frequencies)
+        cos, sin = rotation(positions, self._frequencies, amplitude(self._shape))
         x = weights.embedding[tokens] if peers.is_first_stage else peers.receive().to(self._device)
         for index, layer in enumerate(weights.layers):
             projections = layer.projections
@@ -81,7 +81,7 @@ class Shard:
                 cos,
                 sin,
                 self._cache[index],
-                visible,
+                visible[weights.windows[index]],
             )
             x = x + (peers.all_reduce(term) + layer.dense_bias)
             [term] = self._mlp(
@@ -98,8 +98,8 @@ class Shard:
         peers.send(x)
         return []
 
-    def _place(self, rows: list[Row]) -> tuple[Tensor, Tensor]:
-        """Free what is no longer needed; give the new tokens' positions and what each may see."""
+    def _place(self, rows: list[Row]) -> tuple[Tensor, dict[int | None, Tensor]]:
+        """Free old tokens. Returns the new ones' positions and, by window, what each may see."""
         kept = torch.isin(self._sequences, self._integers([row.sequence for row in rows]))
         if not kept.all():
             self._cache = [layer[kept] for layer in self._cache]
@@ -109,9 +109,10 @@ class Shard:
         self._positions = torch.cat([self._positions[kept], positions])
         distance = positions[:, None] - self._positions
         visible = (sequences[:, None] == self._sequences) & (distance >= 0)
-        if self._shape.window:
-            visible &= distance < self._shape.window
-        return positions, visible
+        return positions, {
+            window: visible & (distance < window) if window else visible
+            for window in set(self._weights.windows)
+        }
 
     def _score(self, x: Tensor, rows: list[Row]) -> list[Scores]:
         weights = self._weights

@@ -51,6 +51,7 @@ class RankWeights:
             unpadded = max(0, shape.vocab_size - self.first_token)
             self.head = self._take("lm_head.weight", rows, hidden)[:unpadded].to(self._wide)
         self.layers = [self._layer(f"transformer.layers.{i}.") for i in range(shape.rank_layers)]
+        self.windows = shape.windows[stage * shape.rank_layers :][: shape.rank_layers]
         if unused := [
             name for name in self._stored if name.startswith(("transformer.", "lm_head"))
         ]:
