@@ -1,24 +1,34 @@
-"""A recipe becomes a published release."""
+"""The flow that turns a recipe into a published release."""
 
 import logging
-from typing import Any
+from typing import Any, cast
 
 from prefect import flow
 from prefect.runtime import flow_run
+from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
 
-from enginesmith.errors import IntegrityError
-from enginesmith.fleet.placement import STEP_STAGES, has_work
-from enginesmith.fleet.recipes import find_recipe, revalidation_command
-from enginesmith.fleet.submit import answering_submitter
+from enginesmith.errors import EnginesmithError, IntegrityError
+from enginesmith.fleet.handover import FleetRunner
+from enginesmith.fleet.recipes import find_recipe, name_of, revalidation_command
+from enginesmith.fleet.submit import reply_to_submitter
 from enginesmith.fleet.token import load_hub_token
-from enginesmith.flows.steps import STEPS
-from enginesmith.pipeline.job import Job, Options
-from enginesmith.pipeline.start import needs_work
-from enginesmith.store import open_store
-from enginesmith.tasks import stages
-from enginesmith.tasks.dispatch import dispatch, runs_elsewhere
-from enginesmith.tasks.policy import patiently
-from enginesmith.tasks.reporting import forward_logs, post_artifacts
+from enginesmith.pipeline.context import Context, Options
+from enginesmith.pipeline.plan import Plan
+from enginesmith.pipeline.planning import plan_run
+from enginesmith.pipeline.runner import Runner
+from enginesmith.pipeline.stages.benchmark import Benchmark
+from enginesmith.pipeline.stages.build import Build
+from enginesmith.pipeline.stages.convert import Convert
+from enginesmith.pipeline.stages.download import Download
+from enginesmith.pipeline.stages.judge import Judge
+from enginesmith.pipeline.stages.lora import Lora
+from enginesmith.pipeline.stages.runtime import RunRuntime
+from enginesmith.pipeline.summary import Failure, RunSummary, describe_release
+from enginesmith.sources.locations import STORE_PREFIX
+from enginesmith.store import Store, open_store
+from enginesmith.tasks.reporting import failed, forward_logs, label_run, post_artifacts
+from enginesmith.tasks.retries import with_retries
+from enginesmith.tasks.stages import Tasks, plan_task
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +36,24 @@ log = logging.getLogger(__name__)
 _MAX_PASSES = 5
 
 
-@flow(name="build-engine", persist_result=False)
+def run_stages(plan: Plan, run: Tasks) -> None:
+    """Run each stage as a task, on the results of the stages that it needs."""
+    adapters = [run(Lora(plan, name)) for name in plan.adapters]
+    sources = run(Download(plan))
+    checkpoint = run(Convert(plan), sources)
+    engine = run(Build(plan), checkpoint)
+    answers = [run(RunRuntime(plan, name), engine, *adapters) for name in plan.runtimes]
+    checks = run(Judge(plan), *answers)
+    if plan.recipe.benchmark:
+        checks = run(Benchmark(plan), checks)
+    run.publish(checks)
+
+
+@flow(
+    name="build-engine",
+    flow_run_name=lambda: name_of(flow_run.parameters["recipe"]),
+    persist_result=False,
+)
 def build_engine(
     recipe: str | dict[str, Any],
     adapters: dict[str, str | dict[str, Any]] | None = None,
@@ -69,48 +96,65 @@ def build_engine(
         scheduled="auto-scheduled" in flow_run.tags,
         use_pools=use_pools,
     )
-    with opened.pins(), answering_submitter(recipe, opened) as jobs:
+    name = name_of(recipe)
+
+    def plan() -> Context:
+        nonlocal name
         found = find_recipe(recipe, recipes, opened, adapters or {}, toolchain_version)
-        jobs.append(stages.plan(found, opened, options))
-        return run_stages(jobs[0])
+        label_run(name := found.name)
+        return plan_run(found, opened, options)
+
+    with opened.pins():
+        run_id, started_at = str(flow_run.id), opened.now()
+        try:
+            context, planned = plan_task(plan)
+            summary = _build(Tasks(FleetRunner(context, run_id), planned))
+        except EnginesmithError as error:
+            summary = RunSummary(
+                id=run_id, name=name, started_at=started_at, failure=Failure.of(error)
+            )
+        if isinstance(recipe, str) and recipe.startswith(STORE_PREFIX):
+            reply_to_submitter(summary, opened)
+        return _finish(summary, opened)
 
 
 @flow(
     name="build-planned",
-    flow_run_name="{job.plan.name}",
+    flow_run_name="{runner.plan.name}",
     persist_result=False,
     validate_parameters=False,
 )
-def build_planned(job: Job) -> dict[str, Any]:
-    """The same, for a caller that has already planned and holds the store's pins."""
+def build_planned(runner: Runner) -> dict[str, Any]:
+    """Build a plan for a caller that has already made it, and that holds the store's pins."""
     forward_logs()
-    return run_stages(job)
+    return _finish(_build(Tasks(runner)), runner.context.store)
 
 
-def run_stages(job: Job) -> dict[str, Any]:
-    try:
-        for passes_left in reversed(range(_MAX_PASSES)):
-            try:
-                _one_pass(job)
-                break
-            except IntegrityError as error:
-                if not passes_left:
-                    raise
-                log.warning("%s Making it again.", error)
-                job.forget_failures()
-    finally:
-        post_artifacts(job)
-        job.store.trim_work_area()
-    return job.result
+def _build(tasks: Tasks) -> RunSummary:
+    runner = tasks.runner
+    label_run(runner.plan.name, runner.plan.target)
+    passes = Retrying(
+        retry=retry_if_exception_type(IntegrityError),
+        stop=stop_after_attempt(_MAX_PASSES),
+        before_sleep=lambda _: log.warning("Something stored is damaged. Making it again."),
+        reraise=True,
+    )
+    with runner.keeping_failure():
+        for attempt in passes:
+            with attempt:
+                if runner.progress is None or attempt.retry_state.attempt_number > 1:
+                    with_retries(runner.start)
+                run_stages(runner.plan, tasks)
+    runner.save()
+    runner.context.store.trim_work_area()
+    return runner.summary
 
 
-def _one_pass(job: Job) -> None:
-    if patiently(needs_work, job):
-        for step, run_here in STEPS.items():
-            if patiently(has_work, job, step):
-                if runs_elsewhere(job, step):
-                    dispatch(job, step)
-                else:
-                    run_here(job)
-            job.note_cached(STEP_STAGES[step])
-    stages.publish(job)
+def _finish(summary: RunSummary, store: Store) -> dict[str, Any]:
+    post_artifacts(summary, store)
+    if summary.failure:
+        return cast(
+            dict[str, Any], failed(summary.failure)
+        )  # Prefect raises its error in the caller
+    log.info("Release: %s", describe_release(summary.document))
+    return summary.document

@@ -11,18 +11,19 @@ from prefect.artifacts import create_table_artifact
 from prefect.blocks.core import Block
 from pydantic import Field
 
-from enginesmith.errors import EnginesmithError, StageError
+from enginesmith.errors import EnginesmithError, StageError, TransientError
+from enginesmith.fleet.handover import FleetRunner
 from enginesmith.fleet.recipes import recipe_files, revalidation_command
 from enginesmith.fleet.summary import Row, describe, digest
 from enginesmith.fleet.token import load_hub_token
 from enginesmith.flows.build import build_planned
-from enginesmith.pipeline.job import Options
-from enginesmith.pipeline.stages.publish import publish
-from enginesmith.pipeline.start import needs_work, start_job
+from enginesmith.pipeline.context import Options
+from enginesmith.pipeline.planning import plan_run
+from enginesmith.pipeline.summary import Failure, RunSummary
 from enginesmith.recipe import load_recipe
 from enginesmith.store import open_store
-from enginesmith.tasks.policy import patiently
 from enginesmith.tasks.reporting import forward_logs
+from enginesmith.tasks.retries import is_transient, with_retries
 
 log = logging.getLogger(__name__)
 
@@ -69,15 +70,19 @@ def _refresh(path: Path, location: str | None, use_pools: bool) -> Row:
     """An unchanged recipe costs a few reads of the store, and no Prefect run."""
     again = revalidation_command(str(path), store=location)
     options = Options(reproduce=again, scheduled=True, use_pools=use_pools)
-    try:
+
+    def refresh() -> RunSummary:
         store = open_store(location)
         with store.pins():
-            job = patiently(start_job, load_recipe(path), store, options)
-            if patiently(needs_work, job):
-                build_planned(job)
-            else:
-                patiently(publish, job)
-        return describe(path, job)
+            runner = FleetRunner(plan_run(load_recipe(path), store, options))
+            summary = runner.complete(build_planned)
+        # A flow run has had its own retries.
+        if is_transient(summary.failure) and not (runner.progress and runner.progress.pending):
+            raise TransientError(str(summary.failure and summary.failure.message))
+        return summary
+
+    try:
+        return describe(path, with_retries(refresh))
     except Exception as error:  # one recipe's failure must not stop the others
         log.error("%s: %s", path, error, exc_info=not isinstance(error, EnginesmithError))
-        return describe(path, error)
+        return describe(path, Failure.of(error))

@@ -1,16 +1,24 @@
-"""Brings the library's logs and the gate's report into Prefect."""
+"""Brings a run's name, logs, summary and gate report into Prefect's UI."""
 
 import logging
 import re
+from typing import Any
+from uuid import UUID
 
-from prefect.artifacts import create_markdown_artifact, create_table_artifact
+from prefect import get_client
+from prefect.artifacts import create_markdown_artifact
 from prefect.exceptions import MissingContextError
 from prefect.logging import get_run_logger
+from prefect.runtime import flow_run
+from prefect.states import Failed
 
 from enginesmith.errors import EnginesmithError
-from enginesmith.pipeline.job import Job
-from enginesmith.pipeline.reports import read_report
+from enginesmith.machine import Target
+from enginesmith.pipeline.reports import summary_markdown
+from enginesmith.pipeline.stages.judge import read_report
+from enginesmith.pipeline.summary import Failure, RunSummary
 from enginesmith.redaction import redact
+from enginesmith.store import Store
 
 log = logging.getLogger(__name__)
 
@@ -28,23 +36,34 @@ _HANDLER = _ToRunLog()
 
 
 def forward_logs() -> None:
+    """Send the library's log lines to whichever Prefect run they are written in."""
     library = logging.getLogger("enginesmith")
     library.addHandler(_HANDLER)
     library.setLevel(logging.INFO)
     library.propagate = False  # Prefect's root handler would print each line again, unredacted
 
 
-def post_artifacts(job: Job) -> None:
+def label_run(name: str, target: Target | None = None) -> None:
+    """Name and tag the current flow run for its recipe, so that it can be found in the UI."""
+    tags = {*flow_run.tags, f"recipe:{name}", *([f"gpu:{target.gpu}"] if target else [])}
+    with get_client(sync_client=True) as client:
+        client.update_flow_run(UUID(flow_run.id), name=name, tags=sorted(tags))
+
+
+def post_artifacts(summary: RunSummary, store: Store) -> None:
+    """Post the run's summary and, if the gate ran, its report."""
     from enginesmith.gate.render import markdown
 
-    name = re.sub(r"[^a-z0-9]+", "-", job.plan.name)
-    rows = [{"stage": stage, "state": state} for stage, state in job.summary.items()]
-    release = job.release.id if job.release else "nothing published"
-    create_table_artifact(rows, key=f"stages-{name}", description=release)
-    if job.report:
+    name = re.sub(r"[^a-z0-9]+", "-", summary.name)
+    create_markdown_artifact(summary_markdown(summary), key=f"stages-{name}")
+    if summary.report:
         try:
-            create_markdown_artifact(
-                markdown(read_report(job.store, job.report)), key=f"report-{name}"
-            )
+            report = markdown(read_report(store, summary.report))
+            create_markdown_artifact(report, key=f"report-{name}")
         except EnginesmithError as error:
             log.warning("The report could not be read: %s", error)
+
+
+def failed(failure: Failure, message: str | None = None) -> Any:
+    """Return the state that ends a run. Raising would log a traceback for an expected error."""
+    return Failed(message=message or failure.message, data=failure.error())

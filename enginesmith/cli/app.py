@@ -21,6 +21,7 @@ from enginesmith.cli import (
     output,
     recipes,
     registry,
+    report,
     serve,
     validate,
 )
@@ -29,7 +30,19 @@ from enginesmith.redaction import printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-for _module in (recipes, build, convert, validate, fetch, registry, serve, bench, doctor, deploy):
+for _module in (
+    recipes,
+    build,
+    report,
+    convert,
+    validate,
+    fetch,
+    registry,
+    serve,
+    bench,
+    doctor,
+    deploy,
+):
     app.add_typer(_module.app)
 
 

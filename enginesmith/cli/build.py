@@ -1,4 +1,4 @@
-"""`build`."""
+"""`enginesmith build`."""
 
 import logging
 import os
@@ -6,7 +6,7 @@ import shlex
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -22,18 +22,13 @@ from enginesmith.errors import EnginesmithError
 from enginesmith.fleet.connection import check_connection, configure_prefect
 
 if TYPE_CHECKING:
-    from enginesmith.pipeline.job import Ending, Job
+    from enginesmith.pipeline.context import Context
+    from enginesmith.pipeline.runner import Runner
+    from enginesmith.pipeline.summary import RunSummary
     from enginesmith.store import Record, Store
 
 app = typer.Typer()
 log = logging.getLogger(__name__)
-
-_CHANNEL_NEWS = {
-    "moved": "now points at it",
-    "unchanged": "already points at it",
-    "held": "was rolled back, and stays",
-    "superseded": "stays, because it was moved after this run began",
-}
 
 
 @app.command()
@@ -51,8 +46,9 @@ def build(
     as_json: JsonOption = False,
 ) -> None:
     """Download, convert, build, validate and publish, doing only what has not been done."""
-    from enginesmith.pipeline.job import Options
-    from enginesmith.pipeline.start import start_job
+    from enginesmith.pipeline.context import Options
+    from enginesmith.pipeline.planning import plan_run
+    from enginesmith.pipeline.summary import describe_release
     from enginesmith.recipe import load_recipe
     from enginesmith.store import open_store
 
@@ -70,69 +66,53 @@ def build(
 
             result, report, failure = submit(loaded, opened, options)
         else:
-            result, report, failure = _build_here(start_job(loaded, opened, options))
+            summary = _build_here(plan_run(loaded, opened, options))
+            result, report, failure = summary.document, summary.report, summary.failure
         result["report"] = report and _show_report(opened, report)
     if as_json:
-        print_json(result | {"error": failure and str(failure)})
+        print_json(result | {"error": failure and failure.message})
     else:
-        stdout.print("\n".join(_describe(result)))
+        lines = [f"{stage:<10}{state}" for stage, state in result["stages"].items()]
+        lines += [f"report: {result['report']}"] if result["report"] else []
+        lines += [f"release: {describe_release(result)}"] if result["release"] else []
+        stdout.print("\n".join(lines))
     if failure:
-        raise failure
+        raise failure.error()
 
 
-def _build_here(job: "Job") -> "Ending":
-    from enginesmith.pipeline.job import Ending
-    from enginesmith.pipeline.stages.publish import publish
-    from enginesmith.pipeline.start import needs_work
+def _build_here(context: "Context") -> "RunSummary":
+    from enginesmith.pipeline.runner import Runner
 
-    for warning in job.plan.warnings:
+    for warning in context.plan.warnings:
         log.warning("warning: %s", warning)
-    failure = None
-    try:
-        if needs_work(job):
-            _run_flow(job)
-        else:
-            publish(job)
-    except EnginesmithError as error:
-        failure = error
-    return Ending(job.result, job.report, failure)
+    return Runner(context).complete(_run_flow)
 
 
-def _run_flow(job: "Job") -> None:
-    with _prefect_api(job) as wait_until_ready:
+def _run_flow(runner: "Runner") -> None:
+    with _prefect_api(runner.context.store) as wait_until_ready:
         from enginesmith.flows.build import build_planned
 
         wait_until_ready()
-        build_planned(job)
+        build_planned(runner)
 
 
 @contextmanager
-def _prefect_api(job: "Job") -> Iterator[Callable[[], None]]:
+def _prefect_api(store: "Store") -> Iterator[Callable[[], None]]:
     from enginesmith.fleet.temporary_server import temporary_server
 
     configure_prefect()
     if os.environ.get("PREFECT_API_URL"):
         yield check_connection
     else:
-        with job.store.scratch() as folder, temporary_server(folder) as wait_until_ready:
+        with store.scratch() as folder, temporary_server(folder) as wait_until_ready:
             yield wait_until_ready
 
 
 def _show_report(store: "Store", report: "Record") -> str | None:
     from enginesmith.gate.render import terminal
-    from enginesmith.pipeline.reports import read_report
+    from enginesmith.pipeline.stages.judge import read_report
 
     with suppress(EnginesmithError):  # the store may be why the run failed
         stderr.print(terminal(read_report(store, report)))
         return str(store.materialize(report) / "report.html")
     return None
-
-
-def _describe(result: dict[str, Any]) -> Iterator[str]:
-    yield from (f"{stage:<10}{state}" for stage, state in result["stages"].items())
-    if result.get("report"):
-        yield f"report: {result['report']}"
-    if result["release"]:
-        channel = result["channel"]
-        news = _CHANNEL_NEWS[channel["outcome"]]
-        yield f"release: {result['name']}@{result['release'][:12]} ({channel['name']} {news})"

@@ -54,15 +54,13 @@ def init(
 @app.command()
 def plan(recipe: RecipeArgument, store: StoreOption = None, as_json: JsonOption = False) -> None:
     """Check a recipe without a GPU or a weight download, and say what would run and why."""
-    from enginesmith.pipeline.forecast import forecast
-    from enginesmith.pipeline.job import Options
-    from enginesmith.pipeline.start import start_job
+    from enginesmith.pipeline.context import Options
+    from enginesmith.pipeline.planning import plan_run
+    from enginesmith.pipeline.preview import preview
     from enginesmith.recipe import load_recipe
     from enginesmith.store import open_store
 
-    document = forecast(
-        start_job(load_recipe(recipe), open_store(store), Options(), download=False)
-    )
+    document = preview(plan_run(load_recipe(recipe), open_store(store), Options(), download=False))
     if as_json:
         print_json(document)
     else:
@@ -80,7 +78,10 @@ def _describe(plan: dict[str, Any]) -> Iterator[str]:
             disk, memory = show_size(needs["disk_bytes"]), show_size(needs["memory_bytes"])
             notes.append(f"(about {disk} of disk, {memory} of memory)")
         yield f"  {stage:<10}{state:<9}{' '.join(notes)}".rstrip()
-    yield "keys: " + ", ".join(f"{name} {key[:12]}" for name, key in plan["keys"].items())
+    keys = (f"{name} {key[:12]}" for name, key in plan["keys"].items() if name != "release")
+    yield f"cache keys: {', '.join(keys)}"
+    if plan["release"]:
+        yield f"release: {plan['name']}@{plan['release'][:12]}"
     yield "limits: " + ", ".join(f"{name} {value}" for name, value in plan["limits"].items())
     yield f"command: {shlex.join(plan['build_command'])}"
     yield from (f"warning: {warning}" for warning in plan["warnings"])

@@ -1,9 +1,20 @@
-"""Talking to a Prefect server from the command line."""
+"""Talking to a Prefect server that may be down for a while."""
 
+import logging
 import os
+from collections.abc import Callable
+from typing import TypeVar
 
-from enginesmith.errors import InputError
+from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_exponential
+
+from enginesmith.errors import InputError, TransientError
 from enginesmith.redaction import redact
+
+log = logging.getLogger(__name__)
+
+R = TypeVar("R")
+
+_LONGEST_OUTAGE_SECONDS = 900
 
 HEARTBEAT = {"PREFECT_FLOWS_HEARTBEAT_FREQUENCY": "30"}
 """The automation in crashed-runs.yaml takes 90 s of silence for death."""
@@ -30,3 +41,26 @@ def check_connection() -> None:
             f"The Prefect server at {redact(url)} does not answer: {error}. Check "
             "PREFECT_API_URL and PREFECT_API_AUTH_STRING."
         ) from None
+
+
+def surviving_outages(request: Callable[[], R]) -> R:
+    """Repeat a request while the Prefect server or the store is unreachable or answers 5xx."""
+    try:
+        return Retrying(
+            retry=retry_if_exception(_is_outage),
+            stop=stop_after_delay(_LONGEST_OUTAGE_SECONDS),
+            wait=wait_exponential(max=15),
+            reraise=True,
+        )(request)
+    except Exception as error:
+        if _is_outage(error):
+            raise TransientError(f"No answer for {_LONGEST_OUTAGE_SECONDS} s: {error}") from None
+        raise
+
+
+def _is_outage(error: BaseException) -> bool:
+    import httpx
+
+    if isinstance(error, httpx.HTTPStatusError):
+        return error.response.is_server_error or error.response.status_code == 429
+    return isinstance(error, httpx.TransportError | TransientError)

@@ -1,79 +1,131 @@
-"""A job travels to a worker, and its outcome back, through the store."""
+"""A step goes to another worker, and its results come back, through the store."""
 
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from datetime import datetime
 
-from enginesmith.errors import InputError
-from enginesmith.fleet.failure import Failure
-from enginesmith.hashing import key_of
-from enginesmith.pipeline.job import Job, Options, State
+from enginesmith.errors import EnginesmithError, InputError, StageError, TransientError
+from enginesmith.fleet.placement import needs_of, runs_elsewhere
+from enginesmith.fleet.runs import RunWatcher, submit_step
+from enginesmith.pipeline.context import Context, Options
 from enginesmith.pipeline.plan import Plan
-from enginesmith.store import Made, Record, open_store
+from enginesmith.pipeline.progress import read_progress
+from enginesmith.pipeline.runner import Runner, records_of
+from enginesmith.pipeline.stage import Stage, Step
+from enginesmith.pipeline.summary import Failure, StageResult
+from enginesmith.store import Made, Store
 from enginesmith.values import Value
 
 
-class _Order(Value):
+class _Ticket(Value):
     plan: Plan
     options: Options
     started_at: datetime
-    redo: set[str]
+    finished: list[str]
 
 
-class _Outcome(Value):
-    states: dict[str, State]
-    redo: set[str]
-    report: Record | None
-    failure: Failure | None
+class _Reply(Value):
+    results: dict[str, StageResult] = {}
+    failure: Failure | None = None
 
 
-def hand_out(job: Job) -> str:
-    ticket = key_of(uuid.uuid4().hex)
-    order = _Order(plan=job.plan, options=job.options, started_at=job.started_at, redo=job.redo)
-    job.store.put("plan", ticket, None, Made(meta=order.model_dump(mode="json")))
-    return ticket
+class FleetRunner(Runner):
+    """Sends each step that has work to its pool. A stage's task here waits for its result there."""
 
+    def __init__(self, context: Context, run_id: str | None = None) -> None:
+        super().__init__(context, run_id)
+        self._elsewhere = False
+        self._watcher: RunWatcher | None = None
+        self._ticket, self._reply = "", _Reply()
 
-@contextmanager
-def step_job(location: str, ticket: str) -> Iterator[Job]:
-    """On the worker. A run that is killed or cancelled leaves no outcome."""
-    store = open_store(location)
-    with store.pins():
-        record = store.lookup("plan", ticket)
-        if record is None:
-            raise InputError(
-                f"This worker does not find its work in {location}. Workers must share one store."
-            )
-        order = _Order.model_validate(record.meta)
-        job = Job(order.plan, store, order.options, order.started_at)
-        job.redo = order.redo
+    def enter_step(self, step: Step) -> None:
+        super().enter_step(step)
+        sent = self.context.options.use_pools and self.has_work(step)
+        self._elsewhere = sent and runs_elsewhere(self.plan, step)
 
-        def leave(failure: Failure | None) -> None:
-            outcome = _Outcome(states=job.states, redo=job.redo, report=job.report, failure=failure)
-            store.put("outcome", ticket, None, Made(meta=outcome.model_dump(mode="json")))
+    def leave_step(self) -> None:
+        if self._watcher:
+            self._watcher.wait_for_end()
+        self._watcher = None
+        super().leave_step()
 
+    def timeout_seconds(self, stage: Stage) -> float | None:
+        """Elsewhere, the worker holds the stage to its timeout, and the wait has its own limits."""
+        return None if self._elsewhere else super().timeout_seconds(stage)
+
+    def execute(self, stage: Stage, needs: Iterable[StageResult]) -> StageResult:
+        if not self._elsewhere:
+            return super().execute(stage, needs)
         try:
-            yield job
-        except Exception as error:
-            leave(Failure.of(error))
-            raise
-        else:
-            leave(None)
-        finally:
-            store.trim_work_area()
+            result = self._wait_for(stage)
+        except EnginesmithError as error:
+            failure = Failure.of(error)
+            result = StageResult(
+                name=stage.name, label=stage.label, state="failed", failure=failure
+            )
+        return self.keep(result.model_copy(update={"records": records_of([*needs, result])}))
+
+    def _wait_for(self, stage: Stage) -> StageResult:
+        # After an error there is no watcher, so that a retry submits the step again.
+        watcher, self._watcher = self._watcher or self._submit(stage.step), None
+        with watcher:
+            while stage.label not in self._reply.results:
+                if self._reply.failure:
+                    raise self._reply.failure.error()
+                if watcher.ended:
+                    raise watcher.unexplained_end()
+                watcher.poll(self._read_reply)
+        self._watcher = watcher
+        return self._reply.results[stage.label]
+
+    def _submit(self, step: Step) -> RunWatcher:
+        context, self._ticket, self._reply = self.context, uuid.uuid4().hex, _Reply()
+        ticket = _Ticket(
+            plan=self.plan,
+            options=context.options,
+            started_at=context.started_at,
+            finished=self.finished,
+        )
+        context.store.put("plan", self._ticket, None, Made(meta=ticket.model_dump(mode="json")))
+        run = submit_step(self.plan, step, self._ticket, context.store.location)
+        return RunWatcher(run, needs_of(self.plan, step).timeout_seconds)
+
+    def _read_reply(self) -> None:
+        if record := self.context.store.lookup("outcome", self._ticket):
+            self._reply = _Reply.model_validate(record.meta)
 
 
-def take_back(job: Job, ticket: str) -> bool:
-    """Whether the worker left an outcome. Raises the error that it met, if any."""
-    record = job.store.lookup("outcome", ticket)
-    if record is None:
-        return False
-    outcome = _Outcome.model_validate(record.meta)
-    job.forget_failures()
-    for stage, state in outcome.states.items():
-        job.note(stage, state)
-    job.redo, job.report = outcome.redo, outcome.report or job.report
-    if outcome.failure:
-        raise outcome.failure.error()
-    return True
+class WorkerRunner(Runner):
+    """Runs a step that a `FleetRunner` sent, which holds the step's lease meanwhile."""
+
+    def __init__(self, store: Store, ticket: str, step: Step) -> None:
+        if (record := store.lookup("plan", ticket)) is None:
+            raise InputError(
+                f"This worker does not find its work in {store.location}. Workers must share one "
+                "store."
+            )
+        sent = _Ticket.model_validate(record.meta)
+        super().__init__(
+            Context(sent.plan, store, sent.options, sent.started_at, step == "prepare")
+        )
+        self.progress = read_progress(self.context, sent.finished)
+        self._ticket = ticket
+
+    def enter_step(self, step: Step) -> None:
+        """Do nothing: the run that sent the step has entered it."""
+
+    def send_results(self) -> None:
+        """Store the results so far. A run that is killed or cancelled sends no more."""
+        results = {
+            label: result.model_copy(update={"failure": _final(result.failure)})
+            for label, result in self.results.items()
+        }
+        reply = _Reply(results=results, failure=_final(self.failure))
+        made = Made(meta=reply.model_dump(mode="json"))
+        self.context.store.put("outcome", self._ticket, None, made, replace=True)
+
+
+def _final(failure: Failure | None) -> Failure | None:
+    """The worker has used up the retries of a passing fault, so the step is not sent again."""
+    passing = failure and failure.kind == TransientError.__name__
+    return Failure.of(StageError(failure.message)) if failure and passing else failure

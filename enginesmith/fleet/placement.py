@@ -1,49 +1,25 @@
 """Which pool runs each step, and what it asks of its worker."""
 
 import math
-from typing import Any, Literal
+from typing import Any
 
-from enginesmith.pipeline.job import Job
+from enginesmith.fleet.connection import surviving_outages
+from enginesmith.pipeline.chain import stages_of
 from enginesmith.pipeline.plan import Plan
-from enginesmith.pipeline.progress import pending_stages
+from enginesmith.pipeline.stage import Step, in_sequence
 from enginesmith.settings import load_settings
-from enginesmith.toolchains.estimates import Estimate, estimate
+from enginesmith.toolchains.estimates import Estimate
 
 CPU_POOL = "cpu"
 
-Step = Literal["prepare", "build", "validate"]
-STEP_STAGES: dict[Step, tuple[str, ...]] = {
-    "prepare": ("download", "convert", "lora"),
-    "build": ("build",),
-    "validate": ("validate", "benchmark"),
-}
-
-# The stages that a step runs, and the earlier ones whose files it needs on its disk.
-_WORK = {
-    "prepare": (("download", "convert"), ()),
-    "build": (("build",), ("convert",)),
-    "validate": (("validate",), ("download", "convert", "build")),
-}
-_VENDOR_WORK = _WORK | {
-    "prepare": (("download",), ()),
-    "build": (("convert", "build"), ("download",)),
-}
 _DISK_MARGIN = 1.2
 _RUN_MEMORY_BYTES = 1 << 30
 # A pod's deadline counts its image pull too. Were it to come first, the step would be run again.
 _START_UP_SECONDS = 1800
 
 
-def has_work(job: Job, step: Step) -> bool:
-    pending = pending_stages(job)
-    # Validating here reads the original weights, which this machine may no longer have.
-    if step == "prepare" and "validate" in pending and not job.options.use_pools:
-        return True
-    return bool(pending.intersection(STEP_STAGES[step]))
-
-
 def pool_for(plan: Plan, step: Step) -> str:
-    """A GPU's family names its pool: a100 for A100-80GB, and cpu for a CPU target."""
+    """Return a step's pool. A GPU's family names it: a100 for A100-80GB, cpu for a CPU."""
     if step == "prepare":
         return CPU_POOL
     gpu, pools = plan.target.gpu, load_settings().pools
@@ -51,30 +27,34 @@ def pool_for(plan: Plan, step: Step) -> str:
     return pools.get(gpu) or pools.get(family) or family
 
 
+def runs_elsewhere(plan: Plan, step: Step) -> bool:
+    """Return whether a step gets a flow run of its own, rather than running inside the build's."""
+    from prefect import get_client
+
+    if pool_for(plan, step) != CPU_POOL:
+        return True
+    # A process pool cannot size a run, and a run that waits on its own worker can deadlock.
+    with get_client(sync_client=True) as client:
+        return bool(surviving_outages(lambda: client.read_work_pool(CPU_POOL)).type != "process")
+
+
 def needs_of(plan: Plan, step: Step) -> Estimate:
-    running: list[Estimate] = []
-    disk_bytes = 0
-    for part in plan.parts:
-        estimates = estimate(part.request, part.engine)
-        runs, holds = (_VENDOR_WORK if part.converted_by_toolchain else _WORK)[step]
-        running += [estimates[stage] for stage in runs]
-        disk_bytes += sum(estimates[stage].disk_bytes for stage in {*runs, *holds})
-    seconds = sum(needs.timeout_seconds for needs in running)
-    if step == "validate":
-        recipe = plan.recipe
-        seconds += recipe.gate.timeout_seconds * len(plan.runtimes)
-        seconds += math.ceil(recipe.benchmark.timeout_seconds) if recipe.benchmark else 0
-    on_gpu = step != "prepare" and not plan.target.gpu.startswith("cpu-")
+    """Return what a worker needs to run a step's stages, and to hold the files that they read."""
+    stages = stages_of(plan)
+    own = [stage for stage in stages if stage.step == step]
+    read = {name for stage in own for name in stage.reads}
+    needs = in_sequence(stage.resources for stage in own)
+    held = sum(s.resources.disk_bytes for s in stages if s.step != step and s.name in read)
     return Estimate(
-        disk_bytes=math.ceil(disk_bytes * _DISK_MARGIN),
-        memory_bytes=max(needs.memory_bytes for needs in running) + _RUN_MEMORY_BYTES,
-        timeout_seconds=seconds,
-        gpus=(plan.ranks if step == "validate" else 1) if on_gpu else 0,
+        disk_bytes=math.ceil((needs.disk_bytes + held) * _DISK_MARGIN),
+        memory_bytes=needs.memory_bytes + _RUN_MEMORY_BYTES,
+        timeout_seconds=needs.timeout_seconds,
+        gpus=needs.gpus if plan.on_gpu else 0,
     )
 
 
 def job_variables(plan: Plan, step: Step) -> dict[str, Any]:
-    """A pool's job template turns these into an image and resource requests."""
+    """Return what a pool's job template turns into an image and resource requests."""
     needs = needs_of(plan, step)
     return {
         "toolchain": plan.target.toolchain,

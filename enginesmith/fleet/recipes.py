@@ -13,6 +13,7 @@ from enginesmith.hashing import key_of
 from enginesmith.recipe import Recipe, load_recipe, parse_recipe
 from enginesmith.recipe.loading import read_recipe_file
 from enginesmith.recipe.parsing import parse_yaml
+from enginesmith.recipe.starter import name_for
 from enginesmith.settings import load_settings
 from enginesmith.sources.locations import STORE_PREFIX, Reference
 from enginesmith.sources.uploaded import upload
@@ -39,6 +40,14 @@ def recipe_files(recipes: str | None) -> list[Path]:
         )
     found = (path for path in folder.iterdir() if path.suffix in (".yaml", ".yml"))
     return sorted(path for path in found if not path.name.startswith("."))
+
+
+def name_of(given: str | dict[str, Any]) -> str:
+    """Return the best name for a run's `recipe` parameter before the recipe has been read."""
+    if isinstance(given, dict):
+        return name_for(str(given.get("name", "recipe")))
+    whole = "\n" in given or given.startswith(("{", STORE_PREFIX))
+    return "recipe" if whole else name_for(given.removesuffix(".yaml").removesuffix(".yml"))
 
 
 def find_recipe(

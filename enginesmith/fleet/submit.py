@@ -1,35 +1,44 @@
 """Both ends of `build --remote`."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import cast
+from collections.abc import Callable
+from typing import Any, cast
 
 from prefect import get_client
 from prefect.client.schemas.filters import LogFilter, LogFilterFlowRunId
 from prefect.client.schemas.objects import FlowRun
 from prefect.deployments import run_deployment
 from prefect.exceptions import ObjectNotFound
-from prefect.runtime import flow_run
 
 from enginesmith.errors import InputError
 from enginesmith.fleet.connection import check_connection
-from enginesmith.fleet.failure import Failure
 from enginesmith.fleet.recipes import upload_recipe
-from enginesmith.fleet.runs import unexplained_end, wait_for
-from enginesmith.pipeline.job import Ending, Job, Options
+from enginesmith.fleet.runs import RunWatcher
+from enginesmith.pipeline.context import Options
 from enginesmith.pipeline.planning import make_plan
+from enginesmith.pipeline.summary import Failure, RunSummary
 from enginesmith.recipe import Recipe
 from enginesmith.registry import check_channel
-from enginesmith.sources.locations import STORE_PREFIX
 from enginesmith.store import Made, Record, Store
+from enginesmith.values import Value
 
 log = logging.getLogger(__name__)
 
 _DEPLOYMENT = "build-engine/default"
 
 
-def submit(recipe: Recipe, store: Store, options: Options) -> Ending:
+class _Reply(Value):
+    """What the flow leaves in the store. Commands and workers of any version share this format."""
+
+    result: dict[str, Any] | None
+    report: Record | None
+    failure: Failure | None
+
+
+def submit(
+    recipe: Recipe, store: Store, options: Options
+) -> tuple[dict[str, Any], Record | None, Failure | None]:
+    """Build on the fleet. Return the run's JSON document, the gate's report and any failure."""
     check_channel(options.channel)
     check_connection()
     try:
@@ -42,15 +51,17 @@ def submit(recipe: Recipe, store: Store, options: Options) -> Ending:
     parameters |= {"recipe": upload_recipe(recipe, store), "store": store.location}
     run = cast(FlowRun, run_deployment(_DEPLOYMENT, parameters=parameters, timeout=0))
     log.info("Submitted as the run '%s'", run.name)
-    run = wait_for(run, on_poll=_log_follower(run))
-    answer = store.lookup("outcome", str(run.id))
-    if answer is None:
-        raise unexplained_end(run)
-    failure = answer.meta["failure"] and Failure(**answer.meta["failure"]).error()
-    if answer.meta["result"] is None:
-        raise failure
-    report = answer.meta["report"] and Record.model_validate(answer.meta["report"])
-    return Ending(answer.meta["result"], report, failure)
+    show_new_lines = _log_follower(run)
+    with RunWatcher(run) as watcher:
+        while not watcher.ended:
+            watcher.poll(show_new_lines)
+    if (record := store.lookup("outcome", str(run.id))) is None:
+        raise watcher.unexplained_end()
+    reply = _Reply.model_validate(record.meta)
+    if reply.result is None:
+        assert reply.failure is not None
+        raise reply.failure.error()
+    return reply.result, reply.report, reply.failure
 
 
 def _check_before_upload(recipe: Recipe, store: Store) -> None:
@@ -60,27 +71,11 @@ def _check_before_upload(recipe: Recipe, store: Store) -> None:
         make_plan(recipe, store)
 
 
-@contextmanager
-def answering_submitter(recipe: object, store: Store) -> Iterator[list[Job]]:
-    """In the flow: leaves the outcome for `submit`, with that of the job put into the list."""
-    jobs: list[Job] = []
-
-    def answer(failure: Failure | None) -> None:
-        if isinstance(recipe, str) and recipe.startswith(STORE_PREFIX):
-            report = jobs[0].report if jobs else None
-            meta = {
-                "result": jobs[0].result if jobs else None,
-                "report": report and report.model_dump(mode="json"),
-                "failure": failure and failure.model_dump(),
-            }
-            store.put("outcome", str(flow_run.id), None, Made(meta=meta), replace=True)
-
-    try:
-        yield jobs
-    except Exception as error:
-        answer(Failure.of(error))
-        raise
-    answer(None)
+def reply_to_submitter(summary: RunSummary, store: Store) -> None:
+    """Leave a run's outcome where `submit` looks for it."""
+    result = summary.document if summary.results else None
+    reply = _Reply(result=result, report=summary.report, failure=summary.failure)
+    store.put("outcome", summary.id, None, Made(meta=reply.model_dump(mode="json")), replace=True)
 
 
 def _log_follower(run: FlowRun) -> Callable[[], None]:

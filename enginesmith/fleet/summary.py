@@ -3,27 +3,34 @@
 from collections import Counter
 from pathlib import Path
 
-from enginesmith.pipeline.job import Job
-from enginesmith.redaction import redact
+from enginesmith.pipeline.summary import Failure, RunSummary
 
 Row = dict[str, str]
 
 _LONGEST_DETAIL = 500
 
 
-def describe(recipe: Path, ending: Job | Exception) -> Row:
-    if isinstance(ending, Exception):
-        outcome, release, detail = "failed", "", redact(str(ending))[:_LONGEST_DETAIL]
+def describe(recipe: Path, run: RunSummary | Failure) -> Row:
+    """Return the row of one recipe, from its run or from why it could not be planned."""
+    failure = run if isinstance(run, Failure) else run.failure
+    if failure:
+        outcome, release, detail = "failed", "", _shortened(failure.message)
     else:
-        assert ending.release is not None
-        ran = [stage for stage, state in ending.summary.items() if state == "ran"]
-        outcome = "rebuilt" if ran else "moved" if ending.channel == "moved" else "unchanged"
-        release = ending.release.id[:12]
+        assert isinstance(run, RunSummary)
+        ran = [stage for stage, state in run.states.items() if state == "ran"]
+        outcome = "rebuilt" if ran else "moved" if run.channel_outcome == "moved" else "unchanged"
+        release = str(run.release)[:12]
         notes = [f"ran {', '.join(ran)}"] if ran else []
-        if ending.channel != "unchanged":
-            notes.append(f"{ending.options.channel} {ending.channel}")
+        if run.channel_outcome != "unchanged":
+            notes.append(f"{run.channel} {run.channel_outcome}")
         detail = "; ".join(notes)
     return {"recipe": recipe.name, "outcome": outcome, "release": release, "detail": detail}
+
+
+def _shortened(message: str) -> str:
+    """The last line stays whole, because it names the command that gets the report."""
+    start, _, last = message.rpartition("\n")
+    return f"{start[:_LONGEST_DETAIL]}\n{last}" if start else last[:_LONGEST_DETAIL]
 
 
 def digest(rows: list[Row]) -> tuple[str, str]:

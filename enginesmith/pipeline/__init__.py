@@ -1,1 +1,1 @@
-"""From a recipe to a release, as plain functions. The flows only order and place them."""
+"""From a recipe to a release, without Prefect: the plan, its stages, and a run of them."""

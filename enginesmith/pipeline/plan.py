@@ -1,28 +1,17 @@
-"""A recipe pinned to exact inputs, and the keys that follow from them.
+"""A recipe pinned to exact inputs. Each stage derives its keys from this."""
 
-Each `*_inputs` is the readable form of a key. Manifests keep them, so a miss can say what changed.
-"""
-
-from functools import cached_property
+from collections.abc import Callable
 from typing import Any
 
-from enginesmith.checkpoint import CONVERTER_VERSION
 from enginesmith.engine.info import EngineInfo
-from enginesmith.hashing import key_of
-from enginesmith.lora import LORA_VERSION
+from enginesmith.engine.runtime import Runtime
 from enginesmith.machine import Target
 from enginesmith.recipe import Recipe
+from enginesmith.runtimes import load_runtime
 from enginesmith.sources.source import Source
 from enginesmith.toolchains.interface import EnginePlan, EngineRequest
 from enginesmith.toolchains.settings import ToolchainSettings
 from enginesmith.values import Value
-
-KEY_VERSION = 1
-Inputs = dict[str, Any]
-
-
-def stage_key(inputs: Inputs) -> str:
-    return key_of({"format_version": KEY_VERSION, **inputs})
 
 
 class Part(Value):
@@ -31,6 +20,8 @@ class Part(Value):
     source: Source
     tokenizer: dict[str, str]
     """The digest of each tokenizer and generation file."""
+    vocabulary: str
+    """The digest of what turns text into ids: the tokenizer without its chat template."""
     merged: tuple[Source, ...] = ()
     request: EngineRequest
     engine: EnginePlan
@@ -40,9 +31,13 @@ class Part(Value):
     def label(self) -> str:
         return "draft" if self.request.is_draft else "model"
 
+    def role(self, output: str) -> str:
+        """Return the role of one of its outputs, such as "checkpoint" or "draft checkpoint"."""
+        return f"draft {output}" if self.request.is_draft else output
+
     @property
     def folder(self) -> str:
-        """In a release."""
+        """Its engine's folder in a release, which is also that output's role."""
         return "draft" if self.request.is_draft else "engine"
 
     @property
@@ -59,7 +54,9 @@ class Part(Value):
     def expected_engine(self) -> EngineInfo:
         """Enough of what the builder will report to ask a runtime about it."""
         request, flags = self.request, self.engine.flags
-        plugins = {"context_fmha": flags.get("context_fmha") != "disable"}
+        plugins = {
+            name: flags.get(name) != "disable" for name in ("context_fmha", "remove_input_padding")
+        }
         return EngineInfo(
             toolchain=self.target.toolchain,
             version=self.target.version,
@@ -72,51 +69,20 @@ class Part(Value):
             config={"build_config": {"plugin_config": plugins}},
         )
 
-    @property
-    def download_inputs(self) -> Inputs:
-        return self.source.content | self.tokenizer
-
-    @property
-    def checkpoint_inputs(self) -> Inputs:
-        request, quantization = self.request, self.request.quantization
-        return self.source.content | {
-            "dtype": request.dtype,
-            "tp_size": request.tp_size,
-            "pp_size": request.pp_size,
-            "merged_adapters": [source.key for source in self.merged],
-            "quantization": quantization and quantization.identity(),
-            "calibration": key_of([self.calibration, self.tokenizer]) if self.calibration else None,
-            "converter": str(self.target) if self.converted_by_toolchain else CONVERTER_VERSION,
-        }
-
-    @property
-    def engine_inputs(self) -> Inputs:
-        return {"checkpoint": self.checkpoint_key, **self.target.model_dump(), **self.engine.flags}
-
-    @property
-    def tokenizer_key(self) -> str:
-        return stage_key(self.download_inputs)
-
-    @property
-    def checkpoint_key(self) -> str:
-        return stage_key(self.checkpoint_inputs)
-
-    @property
-    def engine_key(self) -> str:
-        return stage_key(self.engine_inputs)
-
 
 class Plan(Value):
+    """Everything that decides a release, in a form that any worker can be handed."""
+
     recipe: Recipe
     model: Part
     draft: Part | None
     adapters: dict[str, Source]
-    """Those that are not merged."""
+    """The adapters that are not merged."""
     licenses: dict[str, str]
     """The digest of each licence file, by its path under licenses/."""
     runtimes: tuple[str, ...]
-    suite: Inputs
-    serving: Inputs | None
+    suite: dict[str, Any]
+    serving: dict[str, Any] | None
     """None where Triton is not validated."""
     warnings: tuple[str, ...]
 
@@ -130,7 +96,7 @@ class Plan(Value):
 
     @property
     def toolchain(self) -> ToolchainSettings:
-        """With nothing left to the defaults of whichever worker reads it."""
+        """The toolchain's settings, with nothing left to a worker's defaults."""
         target = self.target
         return ToolchainSettings(name=target.toolchain, version=target.version, gpu=target.gpu)
 
@@ -149,60 +115,26 @@ class Plan(Value):
 
     @property
     def worker_sources(self) -> list[Source]:
-        """What a build worker reads: the reference's files, and what its converter takes."""
-        unread = "draft" if self.draft and not self.draft.converted_by_toolchain else None
+        """The sources that a GPU worker reads: for the reference, and for its converter."""
+        unread = "draft" if not self.converted_by_toolchain else None
         return [source for name, source in self.sources.items() if name != unread]
 
-    def adapter_inputs(self, name: str) -> Inputs:
-        return self.adapters[name].content | {
-            "base_config": self.model.source.config_digest,
-            "dtype": self.model.request.dtype,
-            "converter": LORA_VERSION,
-        }
-
-    def adapter_key(self, name: str) -> str:
-        return stage_key(self.adapter_inputs(name))
+    @property
+    def converted_by_toolchain(self) -> bool:
+        """Whether converting takes TensorRT-LLM, and so a GPU worker."""
+        return any(part.converted_by_toolchain for part in self.parts)
 
     @property
-    def licenses_key(self) -> str:
-        return stage_key(self.licenses)
+    def on_gpu(self) -> bool:
+        return not self.target.gpu.startswith("cpu-")
 
-    @cached_property
-    def inputs(self) -> dict[str, Inputs]:
-        """By stage."""
+    def of_parts(self, describe: Callable[[Part], dict[str, Any]]) -> dict[str, Any]:
+        """Return the description of the model, with that of the draft under "draft"."""
+        return describe(self.model) | ({"draft": describe(self.draft)} if self.draft else {})
 
-        def of_parts(attribute: str) -> Inputs:
-            draft = {"draft": getattr(self.draft, attribute)} if self.draft else {}
-            return {**getattr(self.model, attribute), **draft}
-
-        benchmark = self.recipe.benchmark
-        return {
-            "download": of_parts("download_inputs"),
-            "convert": of_parts("checkpoint_inputs"),
-            "build": of_parts("engine_inputs"),
-            "lora": {name: self.adapter_inputs(name) for name in self.adapters},
-            "validate": {
-                "engine": self.model.engine_key,
-                "draft": self.draft and self.draft.engine_key,
-                "adapters": {name: self.adapter_key(name) for name in self.adapters},
-                "tokenizer": self.model.tokenizer,
-                "runtimes": sorted(self.runtimes),
-                "suite": self.suite,
-                "serving": self.serving,
-            },
-            "benchmark": benchmark.identity() if benchmark else {},
-            "publish": {"name": self.name, "licenses": self.licenses},
-        }
-
-    @cached_property
-    def keys(self) -> dict[str, str]:
-        release = {stage: self.inputs[stage] for stage in ("validate", "benchmark", "publish")}
-        return {
-            "source": self.model.source.key,
-            "checkpoint": self.model.checkpoint_key,
-            "engine": self.model.engine_key,
-            "release": stage_key(release),
-        }
+    def load_runtimes(self) -> list[Runtime]:
+        """Return the runtimes that the gate runs."""
+        return [load_runtime(name, self.target, self.recipe.serving) for name in self.runtimes]
 
 
 def name_sources(parts: list[Part], adapters: dict[str, Source]) -> dict[str, Source]:

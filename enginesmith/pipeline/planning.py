@@ -9,29 +9,45 @@ from enginesmith.checkpoint import check_tensors
 from enginesmith.engine.info import Limits, LoraCapacity
 from enginesmith.engine.runtime import Runtime
 from enginesmith.errors import InputError
+from enginesmith.files import read_json
 from enginesmith.gate import settings as gate
+from enginesmith.hashing import key_of
 from enginesmith.lora import check_adapter_tensors
 from enginesmith.lora.spec import read_adapter
 from enginesmith.model.config import check_layout, read_model, resolve_dtype
 from enginesmith.model.spec import ModelSpec
 from enginesmith.model.tokens import VOCABULARY_FILES
 from enginesmith.model.weights import check_weight_files
+from enginesmith.pipeline.context import Context, Options
 from enginesmith.pipeline.folders import source_folder
 from enginesmith.pipeline.plan import Part, Plan, name_sources
+from enginesmith.pipeline.stages.build import engine_key
+from enginesmith.pipeline.stages.convert import checkpoint_key
+from enginesmith.pipeline.stages.lora import Lora
 from enginesmith.recipe import Recipe
+from enginesmith.registry import Registry, check_channel
 from enginesmith.runtimes import load_runtime
+from enginesmith.serving.digest import code_digest
 from enginesmith.serving.drafts import check_vocabularies
-from enginesmith.serving.settings import check_serving, code_digest
+from enginesmith.serving.settings import check_serving
 from enginesmith.sources.files import SourceFiles
 from enginesmith.sources.locations import Reference
 from enginesmith.sources.selection import TOKENIZER_FILES, is_license
-from enginesmith.sources.source import Source
+from enginesmith.sources.source import Source, config_digest
 from enginesmith.store import Store
 from enginesmith.toolchains import load_toolchain
 from enginesmith.toolchains.flags import read_flags
 from enginesmith.toolchains.interface import EngineRequest
 
 _LENGTH_FLAGS = {"max_seq_len", "max_input_len", "max_output_len", "max_num_tokens"}
+
+
+def plan_run(recipe: Recipe, store: Store, options: Options, *, download: bool = True) -> Context:
+    """Check a recipe and the run's options, and return the context for its stages."""
+    started_at = store.now()
+    check_channel(options.channel)
+    Registry(store).check_toolchain(recipe.name, recipe.toolchain.name)
+    return Context(make_plan(recipe, store, download=download), store, options, started_at)
 
 
 def make_plan(recipe: Recipe, store: Store, *, download: bool = False) -> Plan:
@@ -66,7 +82,8 @@ class _Planner:
             from enginesmith.bench import check_benchmark
 
             check_benchmark(recipe.benchmark, model.engine.limits, model.request.lora is not None)
-        serving = self._serving(model, has_tokenizer) if "triton" in runtimes else None
+        serves = any(runtime.serves_repository for runtime in runtimes.values())
+        serving = self._serving(model, has_tokenizer) if serves else None
         adapters = self._adapters(merged=False)
         sources = name_sources([model, draft] if draft else [model], adapters)
         self.warnings += [
@@ -131,6 +148,7 @@ class _Planner:
         part = Part(
             source=files.source,
             tokenizer=files.digests(TOKENIZER_FILES),
+            vocabulary=_vocabulary_digest(files),
             merged=tuple(sorted(merged, key=lambda source: source.key)),
             request=request,
             engine=self.toolchain.plan(request),
@@ -204,17 +222,27 @@ class _Planner:
         }
 
 
+def _vocabulary_digest(files: SourceFiles) -> str:
+    """Calibration tokenizes plain text, so it reads no chat template or generation setting."""
+    unread = ("chat_template", "generation_config", "config")
+    digests = files.digests(name for name in TOKENIZER_FILES if not name.startswith(unread))
+    if (name := "tokenizer_config.json") in digests:
+        config = read_json(files.small_files() / name)
+        digests[name] = config_digest(config | {"chat_template": None})
+    return key_of(digests)
+
+
 def _check_local_weights(plan: Plan, store: Store) -> None:
     """Headers only, and not of what has been converted before. A download is checked on arrival."""
     spec = plan.model.request.model
     checks: list[tuple[Source, Callable[[Path], object]]] = []
     adapters = [
-        s for n, s in plan.adapters.items() if not store.lookup("adapter", plan.adapter_key(n))
+        s for n, s in plan.adapters.items() if not store.lookup("adapter", Lora(plan, n).key)
     ]
     for part in plan.parts:
         if not (
-            store.lookup("engine", part.engine_key)
-            or store.lookup("checkpoint", part.checkpoint_key)
+            store.lookup("engine", engine_key(part))
+            or store.lookup("checkpoint", checkpoint_key(part))
         ):
             checks.append(
                 (part.source, check_tensors if part.request.model.family else check_weight_files)

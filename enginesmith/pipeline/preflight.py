@@ -7,23 +7,26 @@ from enginesmith import serving
 from enginesmith.errors import InputError
 from enginesmith.files import LFS_POINTER
 from enginesmith.gate.settings import check_prompt_ids, longest_prompt, tightest_limits
-from enginesmith.pipeline.job import Job
+from enginesmith.pipeline.context import Context
+from enginesmith.pipeline.stage import Stage
 from enginesmith.sources.files import SourceFiles
 
 
-def check_machine(job: Job, pending: Collection[str]) -> None:
-    """For a run that does every step here."""
-    if {"build", "validate", "benchmark"}.intersection(pending):
-        job.toolchain.measure(job.plan.ranks, to_build="build" in pending)
-    serves = "validate" in pending and job.plan.serving
-    if serves and (obstacle := serving.available(job.plan.target.toolchain)):
+def check_machine(context: Context, pending: Collection[Stage]) -> None:
+    """Refuse a run that would do every step here, if this machine cannot."""
+    plan, steps = context.plan, {stage.step for stage in pending}
+    if steps - {"prepare"}:
+        context.toolchain.measure(plan.ranks, to_build="build" in steps)
+    serves = plan.serving and any(stage.name == "validate" for stage in pending)
+    if serves and (obstacle := serving.why_unavailable(plan.target.toolchain)):
         raise InputError(f"The triton runtime cannot run here. {obstacle}")
 
 
-def check_tokenizer(job: Job) -> None:
-    """That it loads, and that the user's text prompts fit."""
-    source, engine = job.plan.model.source, job.plan.model.expected_engine
-    folder = SourceFiles(source, job.store).small_files()
+def check_tokenizer(context: Context) -> None:
+    """Refuse a tokenizer that does not load, and text prompts that do not fit the engine."""
+    plan = context.plan
+    source, engine = plan.model.source, plan.model.expected_engine
+    folder = SourceFiles(source, context.store).small_files()
     try:
         encode = _encoder(folder)
     except Exception as error:  # the tokenizers library raises plain Exception
@@ -31,8 +34,8 @@ def check_tokenizer(job: Job) -> None:
             f"The tokenizer of {source.reference} does not load: {error}. Download it again; in "
             "a git clone, run `git lfs pull`."
         ) from None
-    longest = longest_prompt(tightest_limits(job.runtimes, engine))
-    for number, prompt in enumerate(job.plan.recipe.gate.prompts, start=1):
+    longest = longest_prompt(tightest_limits(plan.load_runtimes(), engine))
+    for number, prompt in enumerate(plan.recipe.gate.prompts, start=1):
         if encode and isinstance(prompt, str) and (ids := tuple(encode(prompt))):
             check_prompt_ids(number, ids, engine.vocab_size, longest, "the engine")
 

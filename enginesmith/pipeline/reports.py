@@ -1,37 +1,92 @@
-"""The gate's report, with what each stage cost."""
+"""A run's summary as a page, and getting a past run's report and logs from the store."""
 
+import re
+import shutil
 from pathlib import Path
-from typing import Any
 
-from enginesmith.gate.report import Report
-from enginesmith.pipeline.job import Job
+from enginesmith.errors import InputError
+from enginesmith.pipeline.summary import RunSummary, StageResult, describe_release
+from enginesmith.redaction import printable
+from enginesmith.registry import Registry
 from enginesmith.store import Record, Store
+from enginesmith.values import check_name
+
+SUMMARY_FILE = "summary.md"
 
 
-def stage_timings(job: Job, **later: Record | None) -> dict[str, dict[str, Any]]:
-    """What making each stage's files cost, also where an earlier run paid it."""
-    plan, find = job.plan, job.store.lookup
-    records = {
-        "download": [find("tokenizer", part.tokenizer_key) for part in plan.parts],
-        "convert": [find("checkpoint", part.checkpoint_key) for part in plan.parts],
-        "build": [find("engine", part.engine_key) for part in plan.parts],
-        "lora": [find("adapter", plan.adapter_key(name)) for name in plan.adapters],
-    } | {stage: [record] for stage, record in later.items()}
-    return {
-        stage: {
-            unit: round(sum(timing[unit] for timing in timings), 2)
-            for unit in ("wall_seconds", "gpu_seconds")
-        }
-        for stage, found in records.items()
-        if (timings := [record.meta["timing"] for record in found if record])
-    }
+def summary_markdown(summary: RunSummary) -> str:
+    """Return the page for whoever is on call: the cause or the release, then every stage."""
+    failed = next((result.label for result in summary.results if result.failure), None)
+    if summary.failure:
+        blocks = [f"## Failed in {_code(failed or 'plan')}", _fenced(summary.failure.message)]
+    else:
+        blocks = [f"## Release {_code(describe_release(summary.document))}"]
+    rows = [["Stage", "State", "Why it ran", "Seconds", "Worker"], ["---"] * 5]
+    rows += map(_row, summary.results)
+    blocks += ["\n".join(f"| {' | '.join(row)} |" for row in rows)] if summary.results else []
+    facts = [summary.name, summary.target, f"{summary.started_at:%Y-%m-%d %H:%M %Z}", summary.id]
+    blocks.append(_code(", ".join(str(fact) for fact in facts if fact)))
+    blocks += ["### Warnings", _fenced("\n".join(summary.warnings))] if summary.warnings else []
+    return "\n\n".join(blocks) + "\n"
 
 
-def write_staged_report(report: Report, timings: dict[str, dict[str, Any]], out: Path) -> None:
-    from enginesmith.gate.render import write_report
+def _row(result: StageResult) -> list[str]:
+    state = "**failed**" if result.failure else result.state
+    seconds = "" if result.seconds is None else f"{result.seconds:,.1f}"
+    cells = ["; ".join(map(_code, result.reasons)), seconds, _code(result.worker or "")]
+    return [_code(result.label), state, *cells]
 
-    write_report(report.model_copy(update={"stages": timings}), out)
+
+def _code(text: str) -> str:
+    """Names and reasons are users' text, which Markdown leaves alone only inside a code span."""
+    line = re.sub(r"[`|\n]", " ", printable(text))
+    return f"`{line}`" if line else ""
 
 
-def read_report(store: Store, record: Record) -> Report:
-    return Report.model_validate_json((store.materialize(record) / "report.json").read_bytes())
+def _fenced(text: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}text\n{printable(text)}\n{fence}"
+
+
+def find_run(store: Store, name: str, run_id: str | None) -> RunSummary:
+    """Return the stored summary of a run of `name`: the one with this id, or else the last."""
+    check_name(name, "NAME")
+    kind, key = ("run", check_name(run_id, "--run")) if run_id else ("last-run", name)
+    record = store.lookup(kind, key)
+    if record and record.meta["name"] == name:
+        return RunSummary.model_validate(record.meta)
+    if not run_id and (release := Registry(store).last(name)):  # `gc` took it, or format 1 ran it
+        return RunSummary(
+            id="unknown",
+            name=name,
+            started_at=release.created_at,
+            target=release.target,
+            release=release.id,
+        )
+    which = f"run {run_id}" if run_id else "run"
+    raise InputError(f"{store.location} has no {which} of '{name}'. Check the name and --store.")
+
+
+def export_run(store: Store, summary: RunSummary, out: Path) -> Path:
+    """Write a run's summary, logs and gate report into `out`. Return the page to read first."""
+    (out / "logs").mkdir(parents=True, exist_ok=True)
+    (out / SUMMARY_FILE).write_text(summary_markdown(summary), encoding="utf-8")
+    for result in summary.results:
+        if result.log:
+            log = out / "logs" / f"{result.label.replace(' ', '-')}.log"
+            log.write_text(result.log + "\n", encoding="utf-8", errors="replace")
+    if (report := _gate_report(store, summary)) is None:
+        return out / SUMMARY_FILE
+    folder = store.materialize(report)
+    for name in report.files:
+        (out / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(folder / name, out / name)
+    return out / "report.html"
+
+
+def _gate_report(store: Store, summary: RunSummary) -> Record | None:
+    """A run that found its release already made has that release's report."""
+    if summary.report:
+        return store.lookup(summary.report.kind, summary.report.key)
+    release = summary.release and Registry(store).manifest(summary.name, summary.release)
+    return store.lookup("validation", release.keys["validation"]) if release else None

@@ -6,7 +6,6 @@ from pydantic import Field
 
 from enginesmith.errors import InputError
 from enginesmith.machine import Target
-from enginesmith.serving.digest import code_digest as code_digest
 from enginesmith.toolchains.flags import read_flags
 from enginesmith.toolchains.interface import EnginePlan, EngineRequest
 from enginesmith.values import Count, Section

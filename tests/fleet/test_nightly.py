@@ -45,7 +45,7 @@ def test_failures_stop_no_other_recipe_and_cost_nothing_the_next_night(
     assert "`model` is required" in body
     assert "not applied" in body
 
-    monkeypatch.delattr("enginesmith.flows.nightly.build_planned")
+    monkeypatch.setattr("enginesmith.flows.nightly.build_planned", None)
     with pytest.raises(StageError, match=r"(?s)0 rebuilt, 1 unchanged, 2 failed.*not applied"):
         nightly(recipes)
 
@@ -67,7 +67,7 @@ def test_a_rollback_is_not_undone(tiny_model, recipes, tmp_path):
 def test_revoked_files_come_back_only_by_hand(tiny_model, recipes, tmp_path):
     model = shutil.copytree(tiny_model, tmp_path / "model")
     first = run_build(recipe := write_recipe(recipes, model))
-    first.registry.revoke("tiny", first.release.id, "repeats itself")
+    first.context.registry.revoke("tiny", first.summary.release, "repeats itself")
     (model / "LICENSE").write_text("New terms")
     with pytest.raises(StageError, match="repeats itself"):
         nightly(recipes)
@@ -82,11 +82,11 @@ def test_revoked_files_come_back_only_by_hand(tiny_model, recipes, tmp_path):
 def test_a_passing_fault_in_planning_is_retried(tiny_model, recipes, monkeypatch):
     faults = [InputError("for good"), TransientError("for now")]
 
-    def start_job(*_):
+    def plan_run(*_):
         raise faults.pop()
 
     write_recipe(recipes, tiny_model)
-    monkeypatch.setattr("enginesmith.flows.nightly.start_job", start_job)
+    monkeypatch.setattr("enginesmith.flows.nightly.plan_run", plan_run)
     with pytest.raises(StageError, match="for good"):
         nightly(recipes)
 

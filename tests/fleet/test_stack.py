@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -74,9 +75,24 @@ class Stack:
         runs = [run for run in self.runs(since) if run["work_pool_name"] == "a100"]
         return [(run["parameters"]["step"], run["state_type"]) for run in runs]
 
-    def tasks(self, run):
+    def graph(self, run):
+        """By the name of each of a run's tasks, the names of those that it follows."""
         found = self.post("/task_runs/filter", {"flow_runs": {"id": {"any_": [run["id"]]}}})
-        return {task["name"].split()[0] for task in found}
+        names = {task["id"]: task["name"] for task in found}
+        return {
+            task["name"]: {
+                names.get(each["id"]) for each in task["task_inputs"].get("wait_for", [])
+            }
+            for task in found
+            if not task["name"].startswith("run-step")
+        }
+
+    def logs(self, run):
+        """Every line, although Prefect gives 200 at a time."""
+        lines, query = [], {"logs": {"flow_run_id": {"any_": [run["id"]]}}}
+        while page := self.post("/logs/filter", query | {"offset": len(lines)}):
+            lines += [line["message"] for line in page]
+        return lines
 
     def deployment(self, name):
         return self.api.get(f"/deployments/name/{name}").json()["id"]
@@ -146,13 +162,31 @@ def test_a_deployment_builds_on_both_pools_and_the_schedule_redoes_only_what_cha
     adapter = write_adapter(tmp_path / "adapter", tiny_model, seed=1)
     write_recipe(stack.recipes, REPO, adapters={"support": str(adapter)})
 
-    since = datetime.now(UTC)
+    first = since = datetime.now(UTC)
     stack.prefect("deployment", "run", "build-engine/default", "-p", "recipe=tiny", "--watch")
     parent, build, validate = stack.runs(since)
     assert parent["work_pool_name"] == "cpu"
     assert stack.gpu_steps(since) == [("build", "COMPLETED"), ("validate", "COMPLETED")]
-    until(lambda: {"download", "convert", "lora", "publish"} <= stack.tasks(parent))
-    assert (stack.tasks(build), stack.tasks(validate)) == ({"build"}, {"validate"})
+    until(lambda: "publish" in stack.graph(parent))
+    assert stack.graph(parent) == {
+        "plan": set(),
+        "lora support": {"plan"},
+        "download": {"plan"},
+        "convert": {"download"},
+        "build": {"convert"},
+        "run cpp": {"build", "lora support"},
+        "judge": {"run cpp"},
+        "publish": {"judge"},
+    }
+    assert (stack.graph(build).keys(), stack.graph(validate).keys()) == (
+        {"build"},
+        {"run cpp", "judge"},
+    )
+    assert (parent["name"], "recipe:tiny" in parent["tags"]) == ("tiny", True)
+    summary = stack.api.get("/artifacts/stages-tiny/latest").json()["data"]
+    assert re.search(
+        r"`build` \| ran \| `no release of this name yet` \| [\d.]+ \| `build-worker`", summary
+    )
     assert validate["job_variables"]["memory_gib"] > 0
     assert "passed" in stack.api.get("/artifacts/report-tiny/latest").json()["data"]
 
@@ -169,7 +203,8 @@ def test_a_deployment_builds_on_both_pools_and_the_schedule_redoes_only_what_cha
     assert (tmp_path / "dest" / "adapters" / "support" / "model.lora_weights.npy").is_file()
 
     written = [*stack.folder.glob("*.log"), *(tmp_path / "dest").glob("*.*")]
-    logs = json.dumps(stack.post("/logs/filter"))
+    logs = "\n".join(line for run in stack.runs(first) for line in stack.logs(run))
+    assert f"Release: tiny@{unchanged['release']}" in logs
     for secret in (TOKEN, stack.env["AWS_SECRET_ACCESS_KEY"]):
         assert not any(secret in text for text in [logs, *(f.read_text() for f in written)])
 
@@ -224,6 +259,9 @@ def test_prefect_deploy_accepts_prefect_yaml(stack):
     before = stack.post("/deployments/count")
     stack.prefect("--no-prompt", "deploy", "--all")
     assert stack.post("/deployments/count") == before
-    since = datetime.now(UTC)
-    stack.prefect("deployment", "run", "build-engine/default", "-p", "recipe=tiny", "--watch")
-    assert stack.gpu_steps(since) == []
+
+    # The worker loads the flow from the new deployment, and gets as far as reading its parameter.
+    run = stack.start("no-such-recipe")
+    assert stack.ending(run) == "FAILED"
+    summary = stack.api.get("/artifacts/stages-no-such-recipe/latest").json()["data"]
+    assert "'no-such-recipe' is neither a file" in summary

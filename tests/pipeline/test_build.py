@@ -9,7 +9,7 @@ import pytest
 
 import enginesmith
 from enginesmith.errors import GateError, InputError, TransientError
-from enginesmith.pipeline.forecast import forecast
+from enginesmith.pipeline.preview import preview
 from enginesmith.toolchains.embedded import adapters
 from enginesmith.toolchains.embedded.toolchain import EmbeddedToolchain
 from tests.support.cli import enginesmith as command
@@ -21,12 +21,12 @@ pytestmark = [pytest.mark.integration, pytest.mark.usefixtures("prefect_server")
 
 
 def ran(job):
-    assert set(job.summary.values()) <= {"ran", "cached", "skipped"}
-    return {stage for stage, state in job.summary.items() if state == "ran"}
+    assert set(job.summary.states.values()) <= {"ran", "cached", "skipped"}
+    return {stage for stage, state in job.summary.states.items() if state == "ran"}
 
 
 def latest(job):
-    return job.registry.current(job.plan.name, "latest", job.plan.target)
+    return job.context.registry.current(job.plan.name, "latest", job.plan.target)
 
 
 def test_no_work_is_done_twice(tiny_model, tmp_path, minio_location):
@@ -37,23 +37,23 @@ def test_no_work_is_done_twice(tiny_model, tmp_path, minio_location):
     def build(**keys):
         recipe = write_recipe(tmp_path, model, adapters={"support": str(adapter)}, **keys)
         with planned(recipe, minio_location) as job:
-            expected = forecast(job)
+            expected = preview(job)
         job = run_build(recipe, minio_location)
         assert ran(job) == {stage for stage, s in expected["stages"].items() if s == "run"}
-        assert latest(job).id == job.release.id
+        assert latest(job).id == job.summary.release
         return job, expected["reasons"]
 
     first, _ = build()
     assert ran(first) == {"download", "convert", "build", "lora", "validate", "publish"}
     again, _ = build()
-    assert (ran(again), again.release.id) == (set(), first.release.id)
+    assert (ran(again), again.summary.release) == (set(), first.summary.release)
 
     larger, reasons = build(build={"max_batch_size": 16})
     assert ran(larger) == {"build", "validate", "publish"}
     assert "max_batch_size 8 -> 16" in reasons["build"]
 
     back, _ = build()
-    assert (ran(back), back.release.id) == (set(), first.release.id)
+    assert (ran(back), back.summary.release) == (set(), first.summary.release)
 
     write_adapter(adapter, model, seed=2)
     assert ran(build()[0]) == {"lora", "validate", "publish"}
@@ -84,7 +84,7 @@ def test_a_wrong_engine_is_not_published_nor_judged_twice(
     assert "--revalidate" in result["error"]
     assert "not applied" in Path(result["report"]).read_text()
     assert "A build would fail" in enginesmith_json("plan", recipe)["warnings"][0]
-    assert latest(good).id == good.release.id
+    assert latest(good).id == good.summary.release
 
     assert ran(run_build(recipe, revalidate=True)) == {"validate", "publish"}
 
@@ -101,7 +101,7 @@ def test_a_runtime_that_could_not_run_blocks_and_is_tried_again(tiny_model, tmp_
 def test_a_revoked_release_does_not_come_back_by_itself(tiny_model, tmp_path, monkeypatch):
     recipe = write_recipe(tmp_path, tiny_model)
     first = run_build(recipe)
-    first.registry.revoke("tiny", first.release.id, "bad answers")
+    first.context.registry.revoke("tiny", first.summary.release, "bad answers")
     assert "revoked: bad answers" in command("build", recipe, expect=1).stderr
 
     build = EmbeddedToolchain.build
@@ -113,7 +113,7 @@ def test_a_revoked_release_does_not_come_back_by_itself(tiny_model, tmp_path, mo
     monkeypatch.setattr(EmbeddedToolchain, "build", without_compiling_again)
     rebuilt = run_build(recipe, rebuild=True)
     assert ran(rebuilt) == {"build", "validate", "publish"}
-    assert latest(rebuilt).id == rebuilt.release.id != first.release.id
+    assert latest(rebuilt).id == rebuilt.summary.release != first.summary.release
 
     a100 = {"name": "tensorrt_llm", "version": "1.2.1", "gpu": "A100-80GB"}
     with pytest.raises(InputError, match="torch"):
@@ -122,7 +122,8 @@ def test_a_revoked_release_does_not_come_back_by_itself(tiny_model, tmp_path, mo
 
 def test_a_corrupt_checkpoint_is_made_again(tiny_model, tmp_path):
     first = run_build(write_recipe(tmp_path, tiny_model))
-    file = first.folder("checkpoint", first.plan.keys["checkpoint"]) / "rank0.safetensors"
+    checkpoint = first.results["convert"].records["checkpoint"]
+    file = first.context.store.materialize(checkpoint) / "rank0.safetensors"
     file.chmod(0o644)
     file.write_bytes(file.read_bytes()[::-1])
     healed = run_build(write_recipe(tmp_path, tiny_model, build={"max_batch_size": 2}))
@@ -150,5 +151,5 @@ def test_a_merged_adapter_and_a_benchmark(tiny_model, tiny_adapters, tmp_path):
     )
     job = run_build(recipe)
     assert ran(job) == {"download", "convert", "build", "validate", "benchmark", "publish"}
-    assert not any(path.startswith("adapters/") for path in job.release.files())
-    assert job.release.benchmark["tokens_per_second"] > 0
+    assert not any(path.startswith("adapters/") for path in job.publication.release.files())
+    assert job.publication.release.benchmark["tokens_per_second"] > 0

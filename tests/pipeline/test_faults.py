@@ -41,7 +41,7 @@ CONVERT = "enginesmith.pipeline.stages.convert"
 # The function that a stage is killed after, and the stages that have finished by then.
 KILL_POINTS = {
     "download": ("enginesmith.pipeline.stages.download", "Made", []),
-    "lora": (CONVERT, "convert_adapter", []),
+    "lora": ("enginesmith.pipeline.stages.lora", "convert_adapter", []),
     "convert": (CONVERT, "convert_checkpoint", []),
     "build": (f"{EMBEDDED}.toolchain:EmbeddedToolchain", "build", ["download", "convert", "lora"]),
     "validate": (f"{EMBEDDED}.session:EngineSession", "generate", ["build"]),

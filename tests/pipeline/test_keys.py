@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from enginesmith.pipeline.chain import keys_of
 from enginesmith.pipeline.planning import make_plan
 from enginesmith.recipe import parse_recipe
 from enginesmith.store import open_store
@@ -36,7 +37,7 @@ CHOICES = st.fixed_dictionaries(
 def keys(tiny_model):
     def keys(**recipe):
         recipe = parse_recipe({"name": "tiny", "model": str(tiny_model)} | recipe, Path.cwd())
-        return make_plan(recipe, open_store()).keys
+        return keys_of(make_plan(recipe, open_store()))
 
     return keys
 

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from enginesmith.errors import InputError
-from enginesmith.pipeline.start import needs_work
+from enginesmith.pipeline.runner import Runner
 from tests.support.cli import enginesmith, enginesmith_json
 from tests.support.models import FIXTURES
 from tests.support.pipeline import planned, write_recipe
@@ -85,7 +85,7 @@ def test_a_machine_without_triton_refuses_before_building(tiny_model, tmp_path, 
     monkeypatch.setattr("enginesmith.serving.installation._PYTHON", "3.99")
     recipe = write_recipe(tmp_path, tiny_model, validate={"runtimes": ["triton"]})
     with planned(recipe) as job, pytest.raises(InputError, match="triton runtime cannot run"):
-        needs_work(job)
+        Runner(job).start()
 
 
 def test_init_replaces_nothing(tmp_path):

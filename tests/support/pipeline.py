@@ -7,8 +7,9 @@ import pytest
 import yaml
 
 from enginesmith.fleet.temporary_server import temporary_server
-from enginesmith.pipeline.job import Options
-from enginesmith.pipeline.start import start_job
+from enginesmith.pipeline.context import Options
+from enginesmith.pipeline.planning import plan_run
+from enginesmith.pipeline.runner import Runner
 from enginesmith.recipe import load_recipe
 from enginesmith.store import open_store
 
@@ -60,12 +61,22 @@ def write_recipe(folder, model, name="tiny", **keys):
 def planned(recipe, store=None, **options):
     opened = open_store(store)
     with opened.pins():
-        yield start_job(load_recipe(recipe), opened, Options(**options))
+        yield plan_run(load_recipe(recipe), opened, Options(**options))
+
+
+def attempt_build(recipe, store=None, **options):
+    """The finished runner, whether or not the run failed."""
+    from enginesmith.flows.build import build_planned
+
+    with planned(recipe, store, **options) as context:
+        runner = Runner(context)
+        runner.complete(build_planned)
+    return runner
 
 
 def run_build(recipe, store=None, **options):
-    from enginesmith.flows.build import build_planned
-
-    with planned(recipe, store, **options) as job:
-        build_planned(job)
-    return job
+    """The finished runner of a run that must succeed: its error is raised."""
+    runner = attempt_build(recipe, store, **options)
+    if runner.failure:
+        raise runner.failure.error()
+    return runner

@@ -8,12 +8,13 @@ import pytest
 from enginesmith import fetch
 from enginesmith.checkpoint import convert_checkpoint
 from enginesmith.errors import GateError, InputError
-from enginesmith.pipeline.reports import read_report
+from enginesmith.pipeline.chain import keys_of
+from enginesmith.pipeline.stages.judge import read_report
 from enginesmith.registry import Registry
 from enginesmith.store import open_store
 from tests.support.cli import enginesmith, enginesmith_json
 from tests.support.models import write_adapter
-from tests.support.pipeline import planned, run_build
+from tests.support.pipeline import attempt_build, planned, run_build
 from tests.trtllm.support import NEW, OLD, toolchain, trtllm_recipe
 
 pytestmark = [pytest.mark.system, pytest.mark.usefixtures("prefect_server")]
@@ -23,7 +24,8 @@ ENGINE_RUNTIMES = ["python", "cpp", "executor"]
 
 def verdicts(job):
     return {
-        name: result.passed for name, result in read_report(job.store, job.report).runtimes.items()
+        name: result.passed
+        for name, result in read_report(job.context.store, job.summary.report).runtimes.items()
     }
 
 
@@ -47,7 +49,7 @@ def test_1_2_publishes_what_all_four_runtimes_pass(
 
     retrained = {**tiny_adapters, "tone": write_adapter(tmp_path / "retrained", tiny_model, 9)}
     recipe = trtllm_recipe(tmp_path, tiny_model, adapters=retrained)
-    assert run_build(recipe).result["stages"]["build"] == "cached"
+    assert run_build(recipe).summary.states["build"] == "cached"
     assert len(worker.calls("build")) == builds + 1
 
     run_build(trtllm_recipe(tmp_path, tiny_model, build="--max_seq_len 64"))
@@ -61,18 +63,15 @@ def test_1_2_publishes_what_all_four_runtimes_pass(
 def test_0_16_is_blocked_with_the_modules_at_risk_and_passes_without_them(
     use, native_worker, tiny_model, tiny_adapters, tmp_path
 ):
-    from enginesmith.flows.build import build_planned
-
     use(native_worker(OLD))
     options = {"version": OLD, "runtimes": ENGINE_RUNTIMES}
     at_risk = {"support": tiny_adapters["support"]}
-    with planned(trtllm_recipe(tmp_path, tiny_model, adapters=at_risk, **options)) as job:
-        with pytest.raises(GateError) as blocked:
-            build_planned(job)
-        assert verdicts(job) == {"python": True, "cpp": False, "executor": False}
+    job = attempt_build(trtllm_recipe(tmp_path, tiny_model, adapters=at_risk, **options))
+    assert isinstance(job.failure.error(), GateError)
+    assert verdicts(job) == {"python": True, "cpp": False, "executor": False}
     for module in ("k_proj", "v_proj", "down_proj"):
         assert module in " ".join(job.plan.warnings)
-    assert "k, v and down_proj" in str(blocked.value)
+    assert "k, v and down_proj" in job.failure.message
     assert not Registry(open_store()).catalog("tiny").releases
 
     modules = ["q_proj", "o_proj", "gate_proj", "up_proj"]
@@ -83,7 +82,7 @@ def test_0_16_is_blocked_with_the_modules_at_risk_and_passes_without_them(
     job = run_build(trtllm_recipe(tmp_path, tiny_model, adapters=adapters, **options))
     assert verdicts(job) == dict.fromkeys(ENGINE_RUNTIMES, True)
     assert "At risk" not in " ".join(job.plan.warnings)
-    assert job.result["release"]
+    assert job.summary.release
 
 
 def test_a_quantized_engine_has_its_own_keys_and_the_same_gate(new_worker, tiny_model, tmp_path):
@@ -97,7 +96,7 @@ def test_a_quantized_engine_has_its_own_keys_and_the_same_gate(new_worker, tiny_
     (tmp_path / "samples.txt").write_text("other samples\n")
     for other in (quantization, None):
         with planned(trtllm_recipe(tmp_path, tiny_model, quantization=other)) as later:
-            assert later.plan.keys["checkpoint"] != job.plan.keys["checkpoint"]
+            assert keys_of(later.plan)["checkpoint"] != keys_of(job.plan)["checkpoint"]
 
 
 def test_another_architecture_goes_through_the_vendor_converter(new_worker, tmp_path):
@@ -141,7 +140,7 @@ def test_a_missing_toolchain_or_gpu_stops_the_run_before_any_work(
     recipe = trtllm_recipe(tmp_path, tiny_model)
     assert words in enginesmith("build", recipe, expect=2).stderr
     with planned(recipe) as job:
-        assert job.store.lookup("checkpoint", job.plan.keys["checkpoint"]) is None
+        assert job.store.lookup("checkpoint", keys_of(job.plan)["checkpoint"]) is None
     with pytest.raises(InputError, match="no release"):
         fetch("tiny", tmp_path / "fetched")
 

@@ -8,7 +8,7 @@ import pytest
 from enginesmith import fetch, serving
 from enginesmith.doctor.release import examine_release
 from enginesmith.errors import InputError
-from enginesmith.pipeline.reports import read_report
+from enginesmith.pipeline.stages.judge import read_report
 from enginesmith.toolchains.trtllm.command import table_differences
 from enginesmith.toolchains.trtllm.environment import known_pythons, probe
 from enginesmith.toolchains.trtllm.native import compile_command
@@ -41,8 +41,8 @@ def build(installed, model, tmp_path, prefect_server):
         target = {"version": installed.version, "gpu": installed.gpus[0].name}
         tp_size = min(2, len(installed.gpus))
         job = run_build(trtllm_recipe(tmp_path, model, **target, tp_size=tp_size, **keys))
-        assert job.result["release"]
-        return read_report(job.store, job.report)
+        assert job.summary.release
+        return read_report(job.context.store, job.summary.report)
 
     return run
 

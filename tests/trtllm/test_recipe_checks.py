@@ -4,6 +4,7 @@ import pytest
 
 from enginesmith.errors import InputError
 from enginesmith.gate.settings import longest_prompt
+from enginesmith.pipeline.chain import keys_of
 from tests.support.pipeline import planned
 from tests.trtllm.support import trtllm_recipe
 
@@ -33,7 +34,7 @@ def test_triton_takes_long_prompts_only_in_chunks_and_is_then_validated_on_them(
     with pytest.raises(InputError, match=r"serving\.chunked_context"):
         job(build=SHORT_PASSES, runtimes=["triton"])
     chunked = job(build=SHORT_PASSES, runtimes=["triton"], serving={"chunked_context": True})
-    (triton,) = chunked.runtimes
+    (triton,) = chunked.plan.load_runtimes()
     assert longest_prompt(triton.limits(chunked.plan.model.expected_engine)) == 199
 
 
@@ -53,7 +54,7 @@ def test_the_pytorch_backend_cannot_show_a_merged_adapter(job, tiny_adapters):
 
 def test_settings_that_a_method_ignores_stay_out_of_the_key(job):
     def key(method, **settings):
-        return job(quantization={"method": method, **settings}).plan.keys["checkpoint"]
+        return keys_of(job(quantization={"method": method, **settings}).plan)["checkpoint"]
 
     assert key("int8_weight_only") == key("int8_weight_only", group_size=64, calibration=["a"])
     assert len({key("int4_awq"), key("int4_awq", group_size=64)}) == 2

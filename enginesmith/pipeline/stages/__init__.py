@@ -1,1 +1,1 @@
-"""The work of each stage. Stages hand over through the store, so any worker can run one."""
+"""The stages of the pipeline, one to a file. `pipeline/chain.py` lists those of a plan."""

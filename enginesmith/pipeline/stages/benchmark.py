@@ -1,24 +1,58 @@
-"""Speed, measured once the gate has passed."""
+"""The benchmark stage."""
 
+import math
 from pathlib import Path
 
+from enginesmith.bench.settings import BenchSettings
 from enginesmith.pipeline.candidate import Candidate
-from enginesmith.pipeline.job import Job
+from enginesmith.pipeline.context import Context, Options
+from enginesmith.pipeline.stage import Inputs, Output, Records, Stage, estimate_for
+from enginesmith.pipeline.stages.judge import passed
 from enginesmith.store import Made
+from enginesmith.toolchains.estimates import Estimate
 
 
-def benchmark(job: Job) -> None:
-    from enginesmith.bench import run_benchmark
+class Benchmark(Stage):
+    """Measures the speed of files that have passed the gate."""
 
-    settings, ranks = job.plan.recipe.benchmark, job.plan.ranks
-    assert settings is not None
-    candidate = Candidate.of(job)
+    name = "benchmark"
+    step = "validate"
+    reads = ("build", "lora")
+    decides_release = True
 
-    def measure(_: Path) -> Made:
-        job.toolchain.measure(ranks, to_build=False)
-        with candidate.bundle() as bundle, job.store.scratch() as workdir:
-            result = run_benchmark(bundle, job.toolchain, settings, workdir)
+    @property
+    def settings(self) -> BenchSettings:
+        assert self.plan.recipe.benchmark is not None
+        return self.plan.recipe.benchmark
+
+    @property
+    def resources(self) -> Estimate:
+        needs = estimate_for(self.plan, "validate")
+        seconds = needs.timeout_seconds + math.ceil(self.settings.timeout_seconds)
+        return needs.model_copy(update={"timeout_seconds": seconds})
+
+    @property
+    def inputs(self) -> Inputs:
+        return self.settings.identity()
+
+    def outputs(self, records: Records) -> dict[str, Output]:
+        if candidate := Candidate.if_complete(self.plan, records):
+            key = candidate.key({"settings": self.inputs})
+            return {"benchmark": Output("benchmark", key, self._measure)}
+        return {}
+
+    def is_forced(self, options: Options) -> bool:
+        return options.checks_again
+
+    def has_work(self, context: Context, records: Records) -> bool:
+        blocked = "validation" in records and not passed(records["validation"])
+        return "benchmark" not in records and not blocked
+
+    def _measure(self, context: Context, records: Records, _: Path) -> Made:
+        from enginesmith.bench import run_benchmark
+
+        store = context.store
+        context.toolchain.measure(self.plan.ranks, to_build=False)
+        with Candidate(self.plan, records).bundle(store) as bundle, store.scratch() as workdir:
+            result = run_benchmark(bundle, context.toolchain, self.settings, workdir)
         return Made(meta={"result": result.model_dump(mode="json")})
-
-    job.produce("benchmark", "benchmark", candidate.benchmark_key, measure, gpus=ranks)
-    job.redo.discard("benchmark")

@@ -1,55 +1,94 @@
-"""Checkpoints and packed adapters."""
+"""The convert stage."""
 
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
-from enginesmith.checkpoint import convert_checkpoint
-from enginesmith.lora import convert_adapter
-from enginesmith.pipeline.folders import original_files
-from enginesmith.pipeline.job import Job
+from enginesmith.checkpoint import CONVERTER_VERSION, convert_checkpoint
+from enginesmith.hashing import key_of
+from enginesmith.pipeline.context import Context
 from enginesmith.pipeline.plan import Part
+from enginesmith.pipeline.stage import Inputs, Output, Produced, Records, Stage, Step, stage_key
+from enginesmith.pipeline.stages.download import original_files
 from enginesmith.store import Made
 from enginesmith.toolchains.interface import ConvertJob
 
 
-def convert(job: Job, part: Part) -> None:
-    if "build" not in job.redo and job.store.lookup("engine", part.engine_key):
-        return
+def checkpoint_inputs(part: Part) -> Inputs:
+    """Return what the key of a model's checkpoint is made from."""
+    request, quantization = part.request, part.request.quantization
+    calibrates = quantization and quantization.calibrates
+    return part.source.content | {
+        "dtype": request.dtype,
+        "tp_size": request.tp_size,
+        "pp_size": request.pp_size,
+        "merged_adapters": [source.key for source in part.merged],
+        "quantization": quantization and quantization.identity(),
+        "calibration": key_of([part.calibration, part.vocabulary]) if calibrates else None,
+        # TensorRT-LLM lays quantized weights out for the GPU that it finds.
+        "converter": str(part.target) if part.converted_by_toolchain else CONVERTER_VERSION,
+    }
+
+
+def checkpoint_key(part: Part) -> str:
+    """Return the cache key of a model's checkpoint."""
+    return stage_key(checkpoint_inputs(part))
+
+
+class Convert(Stage):
+    """Converts the model, and its draft, into a checkpoint with one shard for each rank."""
+
+    name = "convert"
+    reads = ("download",)
+
+    @property
+    def step(self) -> Step:
+        return "build" if self.plan.converted_by_toolchain else "prepare"
+
+    @property
+    def inputs(self) -> Inputs:
+        return self.plan.of_parts(checkpoint_inputs)
+
+    def outputs(self, records: Records) -> dict[str, Output]:
+        return {
+            part.role("checkpoint"): Output(
+                "checkpoint", checkpoint_key(part), partial(_make, part)
+            )
+            for part in self.plan.parts
+        }
+
+    def has_work(self, context: Context, records: Records) -> bool:
+        return bool(self._needed(records))
+
+    def run(self, context: Context, records: Records) -> Produced:
+        return self.produce(context, records, self._needed(records))
+
+    def _needed(self, records: Records) -> dict[str, Output]:
+        """A checkpoint whose engine is stored is not made again, even after `gc` took it."""
+        unbuilt = {p.role("checkpoint") for p in self.plan.parts if p.folder not in records}
+        return {r: o for r, o in self.outputs(records).items() if r in unbuilt - records.keys()}
+
+
+def _make(part: Part, context: Context, records: Records, out: Path) -> Made:
     request = part.request
-
-    def make(out: Path) -> Made:
-        with ExitStack() as stack:
-            model_dir, *merged = (
-                stack.enter_context(original_files(job, source))
-                for source in (part.source, *part.merged)
+    with ExitStack() as stack:
+        model_dir, *merged = (
+            stack.enter_context(original_files(context, records, source))
+            for source in (part.source, *part.merged)
+        )
+        if part.converted_by_toolchain:
+            scratch = stack.enter_context(context.store.scratch())
+            context.toolchain.convert(
+                ConvertJob(request, model_dir, part.calibration, out, scratch)
             )
-            if part.converted_by_toolchain:
-                scratch = stack.enter_context(job.store.scratch())
-                job.toolchain.convert(
-                    ConvertJob(request, model_dir, part.calibration, out, scratch)
-                )
-                return Made()
-            digests = convert_checkpoint(
-                model_dir,
-                out,
-                dtype=request.dtype,
-                tp_size=request.tp_size,
-                pp_size=request.pp_size,
-                merge=merged,
-                digests=True,
-            )
-        return Made(digests=digests)
-
-    gpus = int(part.converted_by_toolchain)
-    job.produce("convert", "checkpoint", part.checkpoint_key, make, gpus=gpus)
-
-
-def convert_lora(job: Job, name: str) -> None:
-    request = job.plan.model.request
-
-    def make(out: Path) -> Made:
-        with original_files(job, job.plan.adapters[name]) as folder:
-            convert_adapter(folder, out, model=request.model, dtype=request.dtype)
-        return Made()
-
-    job.produce("lora", "adapter", job.plan.adapter_key(name), make)
+            return Made()
+        digests = convert_checkpoint(
+            model_dir,
+            out,
+            dtype=request.dtype,
+            tp_size=request.tp_size,
+            pp_size=request.pp_size,
+            merge=merged,
+            digests=True,
+        )
+    return Made(digests=digests)

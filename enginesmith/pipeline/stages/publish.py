@@ -1,132 +1,147 @@
-"""A passing candidate becomes a release, and the channel moves to it."""
+"""The last stage: a candidate that passed becomes a release, and the channel moves to it."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from enginesmith.errors import GateError
 from enginesmith.pipeline.candidate import Candidate
-from enginesmith.pipeline.job import Job
-from enginesmith.pipeline.plan import stage_key
+from enginesmith.pipeline.chain import inputs_of, keys_of, release_key, stages_of
+from enginesmith.pipeline.context import Context
 from enginesmith.pipeline.progress import standing_release
-from enginesmith.pipeline.reports import read_report, stage_timings, write_staged_report
-from enginesmith.pipeline.stages.validate import require_pass
-from enginesmith.registry import Details, Manifest
-from enginesmith.store import Made, Record
+from enginesmith.pipeline.stage import Records, stage_key
+from enginesmith.pipeline.stages.judge import passed, read_report, stage_timings, write_timed_report
+from enginesmith.registry import Details, Manifest, Outcome
+from enginesmith.registry.compare import changes
+from enginesmith.registry.manifest import TRITON_TEMPLATE_FOLDER
+from enginesmith.store import Made
+
+TIMEOUT_SECONDS = 4 * 3600
+"""Files that were made for another name are copied inside the store."""
+
+# An upgrade of enginesmith changes these inputs, and nobody chose that for this recipe.
+_OWN_VERSIONS = {("validate", "suite", "judge"), ("validate", "serving", "code")}
 
 
-def publish(job: Job) -> None:
-    plan = job.plan
-    if manifest := _reusable_release(job):
-        job.note("publish", "cached")
-        forced = job.options.forced_stages and plan.recipe.benchmark
-        again = job.record("benchmark", Candidate.of(job).benchmark_key) if forced else None
-        _check_speed(job, again.meta["result"] if again else manifest.benchmark)
+class TooSlowError(GateError):
+    """The candidate is right, but slower than its recipe allows."""
+
+
+class Publication(NamedTuple):
+    """A run's release, whether the run made it, and what happened to the channel."""
+
+    release: Manifest
+    is_new: bool
+    channel: Outcome
+
+
+def publish(context: Context, records: Records) -> Publication:
+    """Publish the files in `records`, unless they already are, and move the channel."""
+    plan, options, is_new = context.plan, context.options, False
+    if release := _reusable_release(context, records):
+        measured = records.get("benchmark")
+        _check_speed(context, measured.meta["result"] if measured else release.benchmark)
     else:
-        candidate = Candidate.of(job)
-        validation = require_pass(job, candidate)
-        with job.stage("publish"), job.store.lease("release", plan.keys["release"]):
-            manifest = _reusable_release(job)
-            job.note("publish", "cached" if manifest else "ran")
-            manifest = manifest or _new_release(job, candidate, validation)
-    with job.stage("publish"):
-        job.channel = job.registry.advance(
-            plan.name,
-            job.options.channel,
-            manifest,
-            started_at=job.started_at,
-            scheduled=job.options.scheduled,
-        )
-    job.release = manifest
+        with context.store.lease("release", release_key(plan)):
+            if not (release := _reusable_release(context, records)):
+                release, is_new = _new_release(context, records), True
+    channel = context.registry.advance(
+        plan.name,
+        options.channel,
+        release,
+        started_at=context.started_at,
+        scheduled=options.scheduled,
+    )
+    return Publication(release, is_new, channel)
 
 
-def _reusable_release(job: Job) -> Manifest | None:
-    manifest = standing_release(job)
-    if manifest and job.options.forced_stages:
-        same_files = manifest.keys["validation"] == Candidate.of(job).validation_key
-        return manifest if same_files else None
-    return manifest
+def _reusable_release(context: Context, records: Records) -> Manifest | None:
+    release = standing_release(context)
+    if release and context.options.checks_again:  # a rebuilt engine may be other files
+        return release if release.keys["validation"] == records["validation"].key else None
+    return release
 
 
-def _new_release(job: Job, candidate: Candidate, validation: Record) -> Manifest:
-    plan = job.plan
-    if job.options.scheduled:
-        _refuse_revoked_files(job, candidate)
-    measured = job.record("benchmark", candidate.benchmark_key) if plan.recipe.benchmark else None
-    benchmark = measured.meta["result"] if measured else None
-    _check_speed(job, benchmark)
-    timings = stage_timings(job, validate=validation, benchmark=measured)
+def _new_release(context: Context, records: Records) -> Manifest:
+    plan, store = context.plan, context.store
+    if "validation" not in records or not passed(validation := records["validation"]):
+        raise GateError(f"{plan.name}'s release was withdrawn during this run. Build it again.")
+    parts = Candidate(plan, records).parts
+    _refuse_revoked_files(context, parts)
+    benchmark = records["benchmark"].meta["result"] if plan.recipe.benchmark else None
+    _check_speed(context, benchmark)
+    timings = stage_timings(records)
 
     def render(out: Path) -> Made:
         # The verdict may have been reached under another name.
-        report = read_report(job.store, validation).model_copy(update={"title": plan.name})
-        write_staged_report(report, timings, out)
+        report = read_report(store, validation).model_copy(update={"title": plan.name})
+        write_timed_report(report, records, out)
         return Made()
 
-    report_key = stage_key(
-        {"validation": validation.content, "timings": timings, "name": plan.name}
-    )
-    parts = candidate.parts | {
-        "": job.store.produce("report", report_key, render, name=plan.name)[0]
-    }
+    key = stage_key({"validation": validation.content, "timings": timings, "name": plan.name})
+    parts[""] = store.produce("report", key, render, name=plan.name)[0]
     if plan.licenses:
-        parts["licenses"] = job.record("licenses", plan.licenses_key)
+        parts["licenses"] = records["licenses"]
     if plan.serving:
-        parts["triton-template"] = job.record("serving", candidate.serving_key)
+        parts[TRITON_TEMPLATE_FOLDER] = records[TRITON_TEMPLATE_FOLDER]
     engine = parts["engine"].meta
     details = Details(
         target=plan.target,
-        keys=plan.keys | {"validation": candidate.validation_key},
-        inputs=plan.inputs,
+        keys=keys_of(plan) | {"validation": validation.key},
+        inputs=inputs_of(plan),
         recipe=plan.recipe.model_dump(mode="json", exclude={"quantization": {"calibration"}}),
         sources={name: source.provenance for name, source in plan.sources.items()},
         limits=engine["engine"]["limits"],
         tokens=validation.meta["tokens"],
-        adapters={name: {"key": plan.adapter_key(name)} for name in plan.adapters},
+        adapters={name: {"key": parts[f"adapters/{name}"].key} for name in plan.adapters},
         environment=engine["environment"],
         validation=validation.meta["summary"],
         benchmark=benchmark,
         timings=timings,
         warnings=plan.warnings,
-        records=_records(job, candidate),
+        records=_records_to_keep(context, records),
     )
-    return job.registry.publish(plan.name, plan.keys["release"], parts, details, replace=True)
+    return context.registry.publish(plan.name, release_key(plan), parts, details, replace=True)
 
 
-def _refuse_revoked_files(job: Job, candidate: Candidate) -> None:
-    """A new licence file, prompt or judge makes a new release key, but not a better engine."""
-    files = {folder: record.files for folder, record in candidate.parts.items()}
-    twin = job.registry.revoked_twin(job.plan.name, files)
-    if twin and twin.revoked:
-        raise GateError(
-            f"The engine and adapters are those of {job.plan.name}@{twin.id[:12]}, which was "
-            f"revoked: {twin.revoked.reason}. If they were not the reason, build it by hand once."
-        )
+def _refuse_revoked_files(context: Context, parts: Records) -> None:
+    """Only a person who changed something, or asked for a rebuild, can bring them back."""
+    plan, registry = context.plan, context.registry
+    twin = registry.revoked_twin(plan.name, {name: part.files for name, part in parts.items()})
+    if not (twin and twin.revoked):
+        return
+    if not context.options.scheduled:
+        differing = changes(registry.manifest(plan.name, twin.id).inputs, inputs_of(plan))
+        if context.options.rebuild or {path for path, _, _ in differing} - _OWN_VERSIONS:
+            return
+    how = "by hand once" if context.options.scheduled else "anew with --rebuild"
+    raise GateError(
+        f"The engine and adapters are those of {plan.name}@{twin.id[:12]}, which was revoked: "
+        f"{twin.revoked.reason}. If they were not the reason, build it {how}."
+    )
 
 
-def _records(job: Job, candidate: Candidate) -> dict[str, list[str]]:
-    """What `gc` should keep, so that a small change to this recipe redoes little."""
-    plan = job.plan
-    return {
-        "checkpoint": [part.checkpoint_key for part in plan.parts],
-        "engine": [part.engine_key for part in plan.parts],
-        "tokenizer": [part.tokenizer_key for part in plan.parts],
-        "adapter": [plan.adapter_key(name) for name in plan.adapters],
-        "source": [source.key for source in plan.worker_sources],
-        "validation": [candidate.validation_key],
-    }
+def _records_to_keep(context: Context, records: Records) -> dict[str, list[str]]:
+    """Return what `gc` should keep, so that a small change to this recipe redoes little."""
+    kept = {"source": [source.key for source in context.plan.worker_sources]}
+    for stage in stages_of(context.plan):
+        for output in stage.outputs(records).values():
+            kept.setdefault(output.kind, []).append(output.key)
+    return kept
 
 
-def _check_speed(job: Job, measured: dict[str, Any] | None) -> None:
-    plan = job.plan
+def _check_speed(context: Context, measured: dict[str, Any] | None) -> None:
+    plan = context.plan
     if not (measured and plan.recipe.benchmark):
         return
     from enginesmith.bench import BenchResult, check_speed
 
-    current = job.registry.current_on_gpu(plan.name, job.options.channel, plan.target)
+    current = context.registry.current_on_gpu(plan.name, context.options.channel, plan.target)
     baseline = current and current.benchmark
-    with job.stage("benchmark"):
+    try:
         check_speed(
             BenchResult.model_validate(measured),
             BenchResult.model_validate(baseline) if baseline else None,
             plan.recipe.benchmark,
         )
+    except GateError as error:
+        raise TooSlowError(str(error)) from None

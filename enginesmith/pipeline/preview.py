@@ -1,0 +1,44 @@
+"""What a build would run, and why: the document that `plan` prints."""
+
+from typing import Any
+
+from enginesmith.errors import GateError
+from enginesmith.pipeline.context import Context
+from enginesmith.pipeline.preflight import check_tokenizer
+from enginesmith.pipeline.progress import read_progress, reasons_to_run
+from enginesmith.pipeline.runner import Runner
+from enginesmith.pipeline.stages.judge import passed
+from enginesmith.toolchains.estimates import estimate
+
+
+def preview(context: Context) -> dict[str, Any]:
+    """Return what a build would do, without doing or storing any of it."""
+    plan, runner, obstacle = context.plan, Runner(context), None
+    try:
+        runner.progress = read_progress(context)
+    except GateError as error:
+        obstacle = str(error)
+    progress, summary = runner.progress, runner.summary
+    stages: dict[str, str] = dict(summary.states)
+    if progress:
+        stages |= {stage.name: "run" for stage in progress.pending}
+        stages["publish"] = "cached" if progress.release else "run"
+        if (validation := progress.records.get("validation")) and not passed(validation):
+            obstacle = f"{validation.meta['reason']}\n--revalidate judges these files again."
+            stages |= {"validate": "failed", "publish": "skipped"}
+    if stages["validate"] == "run":
+        check_tokenizer(context)
+    reasons = reasons_to_run(context)
+    estimates = estimate(plan.model.request, plan.model.engine)
+    return {
+        "name": plan.name,
+        "target": plan.target.model_dump(),
+        "release": progress and progress.release and progress.release.id,
+        "keys": summary.keys,
+        "stages": stages,
+        "reasons": {name: reasons[name] for name, state in stages.items() if state == "run"},
+        "warnings": [*([f"A build would fail. {obstacle}"] if obstacle else []), *plan.warnings],
+        "build_command": list(plan.model.engine.command),
+        "limits": plan.model.engine.limits.model_dump(),
+        "estimates": {stage: needs.model_dump() for stage, needs in estimates.items()},
+    }

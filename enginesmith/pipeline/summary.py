@@ -1,0 +1,117 @@
+"""What a run did, stage by stage. It is shown in Prefect, printed by `build`, and stored."""
+
+from datetime import datetime
+from typing import Any, Literal, Self
+
+from enginesmith import errors
+from enginesmith.machine import Target
+from enginesmith.redaction import redact
+from enginesmith.registry import Outcome
+from enginesmith.store import Made, Record, Store
+from enginesmith.values import Value
+
+State = Literal["ran", "cached", "skipped", "failed"]
+
+# The rows that the JSON of `plan` and `build` always has, in their order.
+_ROWS = ("download", "convert", "build", "lora", "validate")
+_KINDS = (errors.InputError, errors.IntegrityError, errors.GateError, errors.TransientError)
+_CHANNEL_NEWS = {
+    "moved": "now points at it",
+    "unchanged": "already points at it",
+    "held": "was rolled back, and stays",
+    "superseded": "stays, because it was moved after this run began",
+}
+
+
+class Failure(Value):
+    """An error as a value, which can go from one process to another."""
+
+    kind: str
+    message: str
+
+    @classmethod
+    def of(cls, error: Exception) -> Self:
+        kind = next((kind for kind in _KINDS if isinstance(error, kind)), errors.StageError)
+        expected = isinstance(error, errors.EnginesmithError)
+        return cls(kind=kind.__name__, message=str(error) if expected else redact(repr(error)))
+
+    def error(self) -> errors.EnginesmithError:
+        kinds = {kind.__name__: kind for kind in _KINDS}
+        return kinds.get(self.kind, errors.StageError)(self.message)
+
+    @property
+    def headline(self) -> str:
+        return self.message.partition("\n")[0]
+
+
+class StageResult(Value):
+    """What became of one stage."""
+
+    name: str
+    label: str
+    state: State
+    reasons: tuple[str, ...] = ()
+    """Why it had to run."""
+    worker: str | None = None
+    seconds: float | None = None
+    records: dict[str, Record] = {}
+    """By role, its outputs and those of the stages that it needed."""
+    failure: Failure | None = None
+    log: str = ""
+
+
+class RunSummary(Value):
+    """One run of one recipe. A run that failed in planning has only its name and the failure."""
+
+    id: str
+    name: str
+    started_at: datetime
+    target: Target | None = None
+    keys: dict[str, str] = {}
+    warnings: tuple[str, ...] = ()
+    results: tuple[StageResult, ...] = ()
+    release: str | None = None
+    channel: str = "latest"
+    channel_outcome: Outcome | None = None
+    report: Record | None = None
+    """The gate's report and the runtimes' logs."""
+    failure: Failure | None = None
+
+    @property
+    def states(self) -> dict[str, State]:
+        """The state of each row. Stages that share a name give it their most telling state."""
+        order: list[State] = ["failed", "ran", "skipped", "cached"]
+        states: dict[str, State] = {}
+        for name in dict.fromkeys([*_ROWS, *(result.name for result in self.results)]):
+            found = [result.state for result in self.results if result.name == name]
+            states[name] = min(found, key=order.index, default="skipped")
+        return states
+
+    @property
+    def document(self) -> dict[str, Any]:
+        """What `build --json` prints, and the flows return."""
+        shown = {"label", "state", "reasons", "worker", "seconds"}
+        return {
+            "name": self.name,
+            "run": self.id,
+            "release": self.release,
+            "target": self.target and self.target.model_dump(),
+            "keys": self.keys,
+            "stages": self.states,
+            "tasks": [result.model_dump(mode="json", include=shown) for result in self.results],
+            "channel": {"name": self.channel, "outcome": self.channel_outcome},
+            "warnings": list(self.warnings),
+        }
+
+    def save(self, store: Store) -> None:
+        """Keep it for `enginesmith report`, under its id and as its name's last run."""
+        made = Made(meta=self.model_dump(mode="json"))
+        store.put("run", self.id, None, made, replace=True)
+        store.put("last-run", self.name, None, made, replace=True)
+
+
+def describe_release(document: dict[str, Any]) -> str:
+    """Return a run's release as `fetch` takes it, and what became of the channel."""
+    channel = document["channel"]
+    news = channel["outcome"] and f" ({channel['name']} {_CHANNEL_NEWS[channel['outcome']]})"
+    return f"{document['name']}@{document['release'][:12]}{news or ''}"
