@@ -7,6 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+import yaml
 
 from tests.support.cli import enginesmith, enginesmith_json
 from tests.support.models import ALL_SEVEN
@@ -50,10 +51,13 @@ LLAMA_3 = {
         "original_max_position_embeddings": 8192,
     },
 }
+UNTIED_LLAMA_3 = LLAMA_3 | {"tie_word_embeddings": False}
 LLAMA_2_7B = llama(4096, 11008, 32, 32, 32, 4096)
 REPOSITORIES = {
     "unsloth/Llama-3.2-3B-Instruct": llama(3072, 8192, 28, 24, 8, 131072, **LLAMA_3),
     "ss-galileo/llama-3.2-3B-lora": adapter(16),
+    "meta-llama/Llama-3.1-8B-Instruct": llama(4096, 14336, 32, 32, 8, 131072, **UNTIED_LLAMA_3),
+    "meta-llama/Llama-3.3-70B-Instruct": llama(8192, 28672, 80, 64, 8, 131072, **UNTIED_LLAMA_3),
     "meta-llama/Llama-2-7b-hf": LLAMA_2_7B,
     "meta-llama/Llama-2-7b-chat-hf": LLAMA_2_7B,
     "JackFram/llama-68m": llama(768, 3072, 2, 12, 12, 2048, torch_dtype="float32"),
@@ -106,6 +110,9 @@ def hub(tmp_path_factory):
 
 
 EXPECTED = {
+    "llama-3.1-8b": (["--max_batch_size 64", "--max_seq_len 8192"], []),
+    "llama-3.2-3b-support": (["--max_seq_len 4096", "--max_lora_rank 16"], []),
+    "llama-3.3-70b": (["--max_batch_size 32", "--max_seq_len 8192"], []),
     "llama-3.2-3b-lora-tp2": (
         ["--max_num_tokens 128000", "--gather_generation_logits", "--max_lora_rank 16"],
         ["attn_k (k_proj) and attn_v (v_proj)", "mlp_4h_to_h (down_proj)"],
@@ -131,6 +138,12 @@ def test_every_shipped_recipe_plans(recipe, hub):
         assert words in " ".join(plan["build_command"])
     for words in in_warnings:
         assert words in " ".join(plan["warnings"])
+
+
+def test_the_readme_shows_a_shipped_recipe():
+    shown = (CONFIGS.parent / "README.md").read_text().split("```yaml")[1].partition("```")[0]
+    shipped = (CONFIGS / "llama-3.2-3b-support.yaml").read_text()
+    assert yaml.safe_load(shown) == yaml.safe_load(shipped)
 
 
 def test_the_vicuna_report_as_typed_is_refused(hub, tmp_path):
