@@ -78,7 +78,7 @@ lowest: install tools
 		> "$$($(LOWEST)/bin/python -c 'import site; print(site.getsitepackages()[0])')/shared.pth"
 	$(BIN)/python -m infra.lowest > $(LOWEST)/requirements.txt
 	$(LOWEST)/bin/python -m pip install --quiet --no-compile --requirement $(LOWEST)/requirements.txt
-	$(LOWEST)/bin/python -m pytest $(TESTS)
+	$(LOWEST)/bin/python -m pytest --disable-plugin-autoload -p timeout $(TESTS)
 
 demo: install
 	$(BIN)/python -m demo.run
