@@ -13,7 +13,7 @@ export DO_NOT_TRACK := 1
 export PREFECT_SERVER_ANALYTICS_ENABLED := false
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: install tools lock lint quick unit integration system test lowest demo drills bench stack stack-down
+.PHONY: install tools lock lint bytecode quick unit integration system test lowest demo drills bench stack stack-down
 
 install: .venv/.installed
 
@@ -53,18 +53,23 @@ lint: install
 # Whole files go to each process, in the order that tests/conftest.py gives them.
 PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
+# Tests start hundreds of processes. Where PYTHONDONTWRITEBYTECODE is set, as in many containers,
+# each would compile the package again.
+bytecode: install
+	@$(BIN)/python -m compileall -q enginesmith flows tasks
+
 quick: lint unit
 
 unit: install
 	$(BIN)/python $(PYTEST) -m 'not integration and not system'
 
-integration: install tools
+integration: install tools bytecode
 	$(BIN)/python $(PYTEST) -m 'integration and not system'
 
-system: install tools
+system: install tools bytecode
 	$(BIN)/python $(PYTEST) -m system
 
-test: lint tools
+test: lint tools bytecode
 	$(BIN)/python $(PYTEST)
 
 # Tests with the lowest version of every dependency but torch. They are installed in an environment

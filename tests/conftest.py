@@ -8,7 +8,7 @@ from tests.support.environment import SAFE_ENVIRONMENT
 ROOT = Path(__file__).parent.parent
 
 pytest_plugins = [
-    f"tests.support.{name}" for name in ("models", "s3", "engines", "serving", "pipeline")
+    f"tests.support.{name}" for name in ("models", "s3", "engines", "serving", "pipeline", "tiers")
 ]
 
 for name in [name for name in os.environ if name.startswith(("PREFECT_", "AWS_PROFILE"))]:
