@@ -62,8 +62,9 @@ def convert_checkpoint(
             f"The checkpoint needs {needed / 1e9:,.2f} GB, and the disk of {out.parent} has "
             f"{free / 1e9:,.2f} GB free. Free some space or use another disk."
         )
-    if model.tied_embeddings:
-        source.check_tie()
+    source.check_copies()
+    if source.changes_embeddings:
+        model = model.model_copy(update={"tied_embeddings": False})
     try:
         written = _write_ranks(writers, digests)
         write_json(out / "config.json", checkpoint_config(model, dtype, tp_size, pp_size))

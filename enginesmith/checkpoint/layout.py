@@ -4,10 +4,8 @@ import math
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from enginesmith.model.names import EMBEDDING, HEAD
 from enginesmith.model.spec import ModelSpec
-
-EMBEDDING = "model.embed_tokens.weight"
-HEAD = "lm_head.weight"
 
 
 class Split(Enum):

@@ -56,7 +56,7 @@ def convert(
     warnings += source_warnings(model, "model", **place)
     for adapter in merge or ():
         settings = local_copy(adapter, "adapter", weights=False)
-        warnings += read_adapter(settings, spec).warnings
+        warnings += read_adapter(settings, spec, merged=True).warnings
         warnings += source_warnings(adapter, "adapter")
         warnings += adapter_tokenizer_warnings(settings, configs)
     with new_folder(out) as folder:
@@ -77,7 +77,10 @@ def convert(
 def convert_lora(
     adapter: Annotated[str, typer.Argument(help=_SOURCE)],
     out: Out,
-    model: Annotated[str, typer.Option(help="The base model. Only its config is read.")],
+    model: Annotated[
+        str,
+        typer.Option(help="The base model. Its weights are read only to check saved embeddings."),
+    ],
     dtype: DtypeOption = "auto",
     revision: Revision = None,
     subfolder: Subfolder = None,
@@ -101,7 +104,14 @@ def convert_lora(
     warnings += adapter_tokenizer_warnings(settings, configs)
     with new_folder(out) as folder:
         source = local_copy(adapter, "adapter", **place)
-        convert_adapter(source, folder, model=base, dtype=resolved, peft=False)
+        convert_adapter(
+            source,
+            folder,
+            model=base,
+            dtype=resolved,
+            peft=False,
+            base=lambda: local_copy(model, "model"),
+        )
         files = _sizes(folder)
     needs = spec.capacity
     summary = f"{resolved}, rank {needs.max_rank}, modules {' '.join(needs.modules)}"

@@ -1,17 +1,19 @@
 """Packs an adapter, and regenerates a PEFT folder from the packed arrays."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
-from enginesmith.errors import StageError
+from enginesmith.errors import InputError, StageError
 from enginesmith.files import write_json
 from enginesmith.lora.modules import BY_ID, layer_path, peft_keys
 from enginesmith.lora.packed import Packed, read_packed, write_packed
-from enginesmith.lora.tensors import read_updates
+from enginesmith.lora.tensors import read_adapter_tensors
 from enginesmith.model.arrays import as_bytes
 from enginesmith.model.safetensors_file import make_header
 from enginesmith.model.spec import ModelSpec
+from enginesmith.model.weights import read_model_tensors
 from enginesmith.values import Dtype
 
 LORA_VERSION = 1
@@ -19,13 +21,30 @@ LORA_VERSION = 1
 
 
 def convert_adapter(
-    adapter_dir: Path, out: Path, *, model: ModelSpec, dtype: Dtype, peft: bool = True
+    adapter_dir: Path,
+    out: Path,
+    *,
+    model: ModelSpec,
+    dtype: Dtype,
+    peft: bool = True,
+    base: Callable[[], Path] | None = None,
 ) -> None:
-    """Write the two arrays into `out` and, with `peft`, the same numbers as a PEFT adapter."""
-    updates = read_updates(adapter_dir, model)
+    """Write the two arrays into `out` and, with `peft`, the same numbers as a PEFT adapter.
+
+    `base` gives the folder of the base model's weights. It is called only for an adapter that was
+    saved with its embeddings, to check that they are unchanged.
+    """
+    tensors = read_adapter_tensors(adapter_dir, model)
+    if tensors.copies:
+        if base is None:
+            raise InputError(
+                "The adapter holds embeddings, and there are no base weights to compare them "
+                "with. If they were not trained, save it with save_embedding_layers=False."
+            )
+        tensors.check_copies(read_model_tensors(base(), model.tied_embeddings))
     try:
         out.mkdir(parents=True, exist_ok=True)
-        write_packed(updates, out, dtype)
+        write_packed(tensors.updates, out, dtype)
         if peft:
             _write_peft(read_packed(out), out, model, dtype)
     except OSError as error:

@@ -1,5 +1,6 @@
 """Which of PEFT's options a plain LoRA, W + scale * B @ A, can reproduce."""
 
+from enginesmith.errors import InputError
 from enginesmith.model.fields import Fields
 from enginesmith.model.spec import ModelSpec
 
@@ -9,7 +10,6 @@ MERGE_FIRST = (
 
 _UNSUPPORTED = {
     "use_dora": "DoRA's magnitudes have no place in the packed arrays.",
-    "modules_to_save": "Those modules replace the base model's, which all requests share.",
     "trainable_token_indices": "That changes the embeddings, which all requests share.",
     "lora_bias": "The packed arrays hold no biases.",
     "layer_replication": "That adds layers to the base model.",
@@ -24,11 +24,13 @@ _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 _READ = {
     "alpha_pattern",
     "bias",
+    "ensure_weight_tying",
     "exclude_modules",
     "init_lora_weights",
     "layers_pattern",
     "layers_to_transform",
     "lora_alpha",
+    "modules_to_save",
     "peft_type",
     "r",
     "rank_pattern",
@@ -42,7 +44,6 @@ _NO_EFFECT_ON_INFERENCE = {
     "corda_config",  # these three count only under their init_lora_weights
     "eva_config",
     "loftq_config",
-    "ensure_weight_tying",
     "fan_in_fan_out",  # PEFT turns it off for linear layers
     "inference_mode",
     "lora_dropout",
@@ -56,6 +57,11 @@ _NO_EFFECT_ON_INFERENCE = {
 
 def check_features(config: Fields, model: ModelSpec) -> list[str]:
     """Refuse what the packed arrays cannot hold. Returns warnings."""
+    if config.values.keys() & {"lora_parameters", "fine_tune_type"}:
+        raise InputError(
+            f"{config.origin} is MLX's, not PEFT's. Fuse the adapter into its base model with "
+            "`mlx_lm.fuse`, and build that model."
+        )
     if config.text("peft_type", "LORA") != "LORA":
         raise config.refusal("peft_type", f"Only LORA is supported. {MERGE_FIRST}")
     if config.text("task_type", "CAUSAL_LM") != "CAUSAL_LM":

@@ -45,6 +45,18 @@ def read_rows(tensor: StoredTensor, start: int = 0, stop: int | None = None) -> 
     return rows
 
 
+def is_copy(copy: StoredTensor, original: StoredTensor, step: int = 256) -> bool:
+    """Whether `copy` holds the values of `original`, as nearly as its own dtype can."""
+    if copy.shape != original.shape:
+        return False
+    for start in range(0, copy.shape[0], step):
+        stop = min(start + step, copy.shape[0])
+        ours, theirs = (read_rows(tensor, start, stop) for tensor in (copy, original))
+        if cast(theirs, copy.dtype).tobytes() != ours.tobytes():
+            return False
+    return True
+
+
 def as_bytes(values: Array) -> memoryview:
     return np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
 

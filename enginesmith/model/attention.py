@@ -37,7 +37,8 @@ def context_length(max_positions: int, scaling: dict[str, Any] | None) -> int:
     if scaling and rope_type(scaling) == "linear":
         return int(max_positions * scaling["factor"])
     if scaling and rope_type(scaling) == "yarn":
-        return max(max_positions, int(scaling[_ORIGINAL_LENGTH] * scaling["factor"]))
+        original = scaling.get(_ORIGINAL_LENGTH, max_positions)
+        return max(max_positions, int(original * scaling["factor"]))
     return max_positions
 
 

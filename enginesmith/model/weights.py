@@ -1,11 +1,20 @@
 """Finds and checks the weight files of a model or an adapter, from their headers."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from enginesmith.errors import InputError
 from enginesmith.files import LFS_POINTER, read_json
 from enginesmith.model import safetensors_file
+from enginesmith.model.names import (
+    EMBEDDING,
+    HEAD,
+    cause_of_mismatch,
+    model_name,
+    other_format,
+    renamed,
+)
 from enginesmith.model.stored import DamagedFileError, StoredTensor
 
 # In the order in which transformers and PEFT look for them.
@@ -21,21 +30,31 @@ START_UNQUANTIZED = (
     "set `quantization` in a tensorrt_llm recipe."
 )
 FLOAT_DTYPES = ("bfloat16", "float16", "float32", "float64")
+_WEIGHT_ENDINGS = ("weight", "weight_packed", "_blocks")
+# transformers skips these too: RoPE tables, which it computes, and the value head of PPO training.
+_UNUSED = re.compile(r"\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$|^v_head\.")
 
 
 def check_weight_files(folder: Path) -> None:
-    """Refuse a model whose weight files are missing, damaged, truncated or git-lfs pointers."""
-    read_tensors(folder)
+    """Refuse a model of any architecture whose weights are missing, damaged or quantized."""
+    tensors = read_tensors(folder)
+    # Some architectures store masks and positions, which are not floats and not weights.
+    _refuse_quantized({n: t for n, t in tensors.items() if n.endswith(_WEIGHT_ENDINGS)})
+
+
+def read_model_tensors(folder: Path, tied: bool) -> dict[str, StoredTensor]:
+    """A Llama-like model's tensors under their usual names, with both of a tied pair."""
+    found = renamed(read_tensors(folder), model_name)
+    if tied and (shared := found.get(EMBEDDING) or found.get(HEAD)):
+        found = {EMBEDDING: shared, HEAD: shared} | found
+    return {name: tensor for name, tensor in found.items() if not _UNUSED.search(name)}
 
 
 def read_tensors(folder: Path, names: Sequence[str] = MODEL_FILES) -> dict[str, StoredTensor]:
     """Every tensor in the first of `names` that the folder holds, or in the shards it lists."""
     entry = next((folder / name for name in names if (folder / name).exists()), None)
     if entry is None:
-        raise InputError(
-            f"{folder} has no weights. It needs one of: {', '.join(names)}. Other formats, such "
-            "as GGUF or consolidated.pth, must be saved with save_pretrained first."
-        )
+        raise no_weights(str(folder), names, [path.name for path in folder.glob("*")])
     if entry.suffix != ".json":
         return _read_file(entry)
     index = _read_index(entry)
@@ -54,6 +73,12 @@ def read_tensors(folder: Path, names: Sequence[str] = MODEL_FILES) -> dict[str, 
                 "save the model again, into an empty folder."
             )
     return tensors
+
+
+def no_weights(source: str, wanted: Sequence[str], files: Collection[str]) -> InputError:
+    """The error for a source that holds `files`, but none of the weight files `wanted`."""
+    cure = other_format(files) or " Save them with save_pretrained."
+    return InputError(f"{source} has no weights: expected one of {', '.join(wanted)}.{cure}")
 
 
 def _read_index(path: Path) -> dict[str, str]:
@@ -97,12 +122,7 @@ def check_shapes(
     tensors: Mapping[str, StoredTensor], expected: Mapping[str, tuple[int, ...]], config: str
 ) -> None:
     """The tensors must be exactly those that the file named `config` describes."""
-    for name, tensor in tensors.items():
-        if tensor.dtype not in FLOAT_DTYPES:
-            raise InputError(
-                f"{name!r} in {tensor.path.name} is {tensor.dtype}, so the weights are already "
-                "quantized. Start from float16, bfloat16 or float32 weights."
-            )
+    _refuse_quantized(tensors)
     stray = sorted(tensors.keys() - expected.keys())
     missing = sorted(expected.keys() - tensors.keys())
     problems = []
@@ -117,9 +137,18 @@ def check_shapes(
             break
     if problems:
         raise InputError(
-            f"The weights do not match {config}. {' '.join(problems)} Use weights and a config "
-            "that belong together."
+            f"The weights do not match {config}. {' '.join(problems)} "
+            + cause_of_mismatch(tensors, expected)
         )
+
+
+def _refuse_quantized(tensors: Mapping[str, StoredTensor]) -> None:
+    for name, tensor in tensors.items():
+        if tensor.dtype not in FLOAT_DTYPES:
+            raise InputError(
+                f"{name!r} in {tensor.path.name} is {tensor.dtype}: the weights are already "
+                f"quantized, {START_UNQUANTIZED}"
+            )
 
 
 def _some(names: Collection[str], shown: int = 3) -> str:

@@ -68,6 +68,7 @@ class SourceFiles:
 
         config = selection.CONFIG[reference.kind]
         digest = config_digest(read(config))
+        selection.check_unquantized(reference, offered, read)
         weights, index = selection.weight_files(reference, offered, read)
         wanted = {config, index, *weights}
         is_model = reference.kind == "model"

@@ -5,7 +5,8 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from enginesmith.errors import InputError
-from enginesmith.model.weights import ADAPTER_FILES, MODEL_FILES
+from enginesmith.model.names import other_format
+from enginesmith.model.weights import ADAPTER_FILES, MODEL_FILES, START_UNQUANTIZED, no_weights
 from enginesmith.sources.locations import Reference
 
 CONFIG = {"model": "config.json", "adapter": "adapter_config.json"}
@@ -37,9 +38,24 @@ def check_config(reference: Reference, names: Collection[str]) -> None:
     hint = (
         f"It holds {CONFIG[other]}, so it is {'an' if other == 'adapter' else 'a'} {other}."
         if CONFIG[other] in names
-        else "Give the folder that `save_pretrained` wrote, or set `subfolder`."
+        else other_format(names).strip()
+        or "Give the folder that `save_pretrained` wrote, or set `subfolder`."
     )
     raise InputError(f"The {reference.kind} {reference} has no {CONFIG[reference.kind]}. {hint}")
+
+
+def check_unquantized(
+    reference: Reference, names: Collection[str], read_json: Callable[[str], dict[str, Any]]
+) -> None:
+    """Refuse a ModelOpt export before it is downloaded. In a folder, the weights tell."""
+    if reference.scheme == "folder" or "hf_quant_config.json" not in names:
+        return
+    settings = read_json("hf_quant_config.json").get("quantization")
+    if isinstance(settings, dict) and (algorithm := settings.get("quant_algo")):
+        raise InputError(
+            f"The weights of {reference} are already quantized ({algorithm}, says its "
+            f"hf_quant_config.json), {START_UNQUANTIZED}"
+        )
 
 
 def weight_files(
@@ -48,10 +64,7 @@ def weight_files(
     """The weight files and their index, chosen in the order that transformers does."""
     first = next((name for name in _WEIGHTS[reference.kind] if name in names), None)
     if first is None:
-        raise InputError(
-            f"The {reference.kind} {reference} has no weights: expected one of "
-            f"{', '.join(_WEIGHTS[reference.kind])}. Save them as safetensors or PyTorch .bin."
-        )
+        raise no_weights(f"The {reference.kind} {reference}", _WEIGHTS[reference.kind], names)
     if not first.endswith(".json"):
         return [first], None
     placed = read_json(first).get("weight_map")

@@ -9,6 +9,7 @@ import torch
 
 from enginesmith.checkpoint import check_tensors, convert_checkpoint
 from enginesmith.errors import InputError
+from enginesmith.model.weights import check_weight_files
 from tests.support.edits import ABSENT, change_tensors, changed_copy, load_tensors, remove_weights
 from tests.support.models import FIXTURES
 
@@ -37,9 +38,23 @@ def convert(tmp_path):
         ({"model.layers.0.mlp.up_proj.bias": torch.ones(96)}, r"up_proj\.bias.*would drop"),
         ({"model.layers.4.input_layernorm.weight": torch.ones(64)}, r"layers\.4.*would drop"),
         ({UP: ABSENT}, f"missing '{UP}'"),
-        ({HEAD: ABSENT}, f"missing '{HEAD}'"),
+        ({HEAD: ABSENT}, f"missing '{HEAD}'.*set tie_word_embeddings"),
+        ({UP: torch.ones(0)}, "empty.*ZeRO-3"),
+        ({UP: torch.ones(3072)}, "FSDP"),
+        (
+            {UP: ABSENT, UP.replace(".weight", ".base_layer.weight"): torch.ones(96, 64)},
+            "merge_and",
+        ),
+        (
+            {UP: ABSENT, f"_orig_mod.{UP}": torch.ones(96, 64)},
+            r"'_orig_mod\.', left by torch\.comp",
+        ),
+        ({UP: ABSENT, f"module.{UP}": torch.ones(96, 64)}, "left by DistributedDataParallel"),
         ({UP: torch.ones(64, 96)}, r"shape \[64, 96\], not \[96, 64\]"),
-        ({EMBEDDING: torch.ones(130, 64)}, r"shape \[130, 64\], not \[128, 64\]"),
+        (
+            {EMBEDDING: torch.ones(130, 64)},
+            r"shape \[130, 64\], not \[128, 64\].*vocab_size to 130",
+        ),
         ({UP: torch.ones(96, 64, dtype=torch.int8)}, "int8.*already quantized"),
         ({UP: torch.ones(96, 64).to(torch.float8_e4m3fn)}, "f8_e4m3.*already quantized"),
     ],
@@ -116,3 +131,21 @@ def test_a_full_disk_is_refused_before_writing(model, tmp_path, monkeypatch):
     with pytest.raises(InputError, match="Free some space"):
         convert_checkpoint(model, tmp_path / "out", dtype="float16")
     assert not any((tmp_path / "out").iterdir())
+
+
+@pytest.mark.parametrize("rename", [lambda n: n.removeprefix("model."), lambda n: f"model.{n}"])
+def test_names_that_transformers_loads_give_the_same_checkpoint(model, convert, rename):
+    from transformers import AutoModelForCausalLM
+
+    expected, tensors = convert(model), load_tensors(model)
+    changes = dict.fromkeys(tensors, ABSENT) | {rename(name): t for name, t in tensors.items()}
+    change_tensors(model, changes | {"v_head.summary.weight": torch.ones(1, 64)})
+    loaded = AutoModelForCausalLM.from_pretrained(model).state_dict()
+    torch.testing.assert_close(dict(loaded), tensors, atol=0, rtol=0)
+    assert convert(model) == expected
+
+
+def test_quantized_weights_are_refused_in_any_architecture(model):
+    check_weight_files(change_tensors(model, {"h.0.attn.bias": torch.ones(4, dtype=torch.bool)}))
+    with pytest.raises(InputError, match="already quantized"):
+        check_weight_files(change_tensors(model, {UP: torch.ones(4).to(torch.float8_e4m3fn)}))

@@ -123,7 +123,7 @@ def test_compiled_qwen3_in_bfloat16_over_two_stages(tmp_path):
     ("changes", "reason"),
     [
         ({"architecture": "GemmaForCausalLM"}, "the architecture GemmaForCausalLM"),
-        ({"rotary_scaling": {"type": "yarn"}}, "yarn RoPE"),
+        ({"rotary_scaling": {"type": "longrope"}}, "longrope RoPE"),
         ({"quantization": {"quant_algo": "FP8"}}, "quantized weights"),
         ({"mapping": None}, "not a TensorRT-LLM checkpoint"),
         ({"intermediate_size": 128}, "calls for torch.float16 [64, 64]"),

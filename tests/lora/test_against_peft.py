@@ -8,19 +8,21 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora import LoraLayer
-from safetensors.torch import load
+from safetensors.torch import load, save_file
 from transformers import AutoModelForCausalLM
 
 from enginesmith.checkpoint import convert_checkpoint
+from enginesmith.errors import InputError
 from enginesmith.lora import convert_adapter
 from enginesmith.lora.modules import layer_path
 from enginesmith.lora.packed import read_packed
 from enginesmith.lora.spec import read_adapter
 from enginesmith.model.config import read_model
-from tests.support.edits import load_tensors
+from tests.support.edits import change_tensors, changed_copy, load_tensors
 from tests.support.models import FIXTURES, write_model
 
 MODEL = FIXTURES / "models/llama-gqa"
+TIED = FIXTURES / "models/llama-tied-llama3rope"
 QV = ["q_proj", "v_proj"]
 OPTIONS = {
     "defaults": {},
@@ -45,10 +47,14 @@ def base(folder=MODEL):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
-def train(folder, model=MODEL, seed=0, safetensors=True, **options):
+def train(folder, model=MODEL, seed=0, safetensors=True, embeddings="auto", **options):
     torch.manual_seed(seed)
     config = LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **options)
-    get_peft_model(base(model), config).save_pretrained(folder, safe_serialization=safetensors)
+    tuned = get_peft_model(base(model), config)
+    for name, weight in tuned.named_parameters():
+        if "modules_to_save" in name:
+            weight.data += 0.05 * torch.randn_like(weight)
+    tuned.save_pretrained(folder, safe_serialization=safetensors, save_embedding_layers=embeddings)
     return folder
 
 
@@ -119,3 +125,78 @@ def test_merging_gives_the_checkpoint_of_pefts_merged_model(tmp_path, monkeypatc
     torch.testing.assert_close(
         last_rank_of_each_stage(MODEL, adapters), last_rank_of_each_stage(tmp_path / "merged", [])
     )
+
+
+def arrays(adapter, out, model=MODEL):
+    convert_adapter(adapter, out, model=read_model(model), dtype="float16", base=lambda: model)
+    return {path.name: path.read_bytes() for path in out.iterdir()}
+
+
+RENAMINGS = {
+    "torch.compile": lambda name: f"_orig_mod.{name}",
+    "compiled inside": lambda name: name.replace("model.model.", "model._orig_mod.model.", 1),
+    "DDP": lambda name: f"module.{name}",
+    "FSDP": lambda name: name.replace(".self_attn", "._fsdp_wrapped_module.self_attn"),
+    "state dict": lambda name: name.replace(".weight", ".default.weight"),
+    "no prefix": lambda name: name.removeprefix("base_model.model."),
+}
+
+
+def renamed_adapter(folder, case):
+    adapter = changed_copy("adapters/qv-only", folder)
+    tensors = {RENAMINGS[case](name): tensor for name, tensor in load_tensors(adapter).items()}
+    save_file(tensors, adapter / "adapter_model.safetensors")
+    return adapter
+
+
+@pytest.mark.parametrize("case", RENAMINGS)
+def test_a_trainers_names_give_the_same_arrays(tmp_path, case):
+    expected = arrays(FIXTURES / "adapters/qv-only", tmp_path / "plain")
+    assert arrays(renamed_adapter(tmp_path / "adapter", case), tmp_path / "out") == expected
+
+
+@pytest.mark.parametrize("model", [MODEL, TIED])
+def test_saved_embeddings_are_skipped_only_while_unchanged(tmp_path, model):
+    saved = train(tmp_path / "saved", model, embeddings=True)
+    plain = train(tmp_path / "plain", model, embeddings=False)
+    assert arrays(saved, tmp_path / "a", model) == arrays(plain, tmp_path / "b", model)
+
+    name = "base_model.model.lm_head.weight"
+    head = load_tensors(saved)[name]
+    head[-1, -1] += 0.01
+    change_tensors(saved, {name: head})
+    with pytest.raises(InputError, match=r"lm_head\.weight, which differs"):
+        arrays(saved, tmp_path / "c", model)
+    with pytest.raises(InputError, match=r"lm_head\.weight, which differs"):
+        convert_checkpoint(model, tmp_path, dtype="float32", merge=[saved])
+
+
+SHARED_PARTS = {
+    "head": {"target_modules": ["q_proj", "lm_head"]},
+    "embeddings": {"target_modules": ["embed_tokens"], "alpha_pattern": {"embed_tokens": 1}},
+    "tied": {"target_modules": ["q_proj", "embed_tokens"], "ensure_weight_tying": True},
+    "whole": {"modules_to_save": ["lm_head", "norm", "score"]},
+    "whole and tied": {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("model", [MODEL, TIED], ids=["untied", "tied"])
+@pytest.mark.parametrize("case", SHARED_PARTS)
+def test_a_merged_adapter_may_change_what_requests_share(tmp_path, model, case):
+    adapter = train(tmp_path / "adapter", model, **SHARED_PARTS[case])
+    convert_checkpoint(model, tmp_path, dtype="float32", merge=[adapter])
+
+    ours, spec = load_tensors(tmp_path), read_model(model)
+    theirs = PeftModel.from_pretrained(base(model), adapter).base_model.model
+    with torch.no_grad():
+        embedding = theirs.model.embed_tokens(torch.arange(spec.vocab_size))
+        head = theirs.lm_head(torch.eye(spec.hidden_size)).T
+        norm = theirs.model.norm(torch.ones(spec.hidden_size))
+    close = {"atol": 1e-4, "rtol": 1e-4}
+    torch.testing.assert_close(ours["transformer.vocab_embedding.weight"], embedding, **close)
+    torch.testing.assert_close(ours["lm_head.weight"], head, **close)
+    torch.testing.assert_close(ours["transformer.ln_f.weight"], norm, **close)
+    assert not json.loads((tmp_path / "config.json").read_text())["tie_word_embeddings"]
+    with pytest.raises(InputError, match="merge: true"):
+        read_adapter(adapter, spec)

@@ -59,6 +59,14 @@ def test_trained_biases_are_refused_where_the_model_has_them(adapter):
         read_adapter(adapter(bias="lora_only"), read_model(FIXTURES / "models/qwen2"))
 
 
+def test_phi_3_takes_the_targets_that_it_has_but_no_fused_one(adapter, tmp_path):
+    phi = read_model(changed_copy("models/llama-gqa", tmp_path / "phi", model_type="phi3"))
+    seven = FIXTURES / "adapters/all-seven"
+    assert read_adapter(seven, phi).capacity.modules == ("attn_dense", "mlp_4h_to_h")
+    with pytest.raises(InputError, match=r"qkv_proj, a fused module.*merge_and_unload"):
+        read_adapter(adapter(target_modules="all-linear"), phi)
+
+
 def test_an_unknown_field_is_ignored_with_a_warning(adapter):
     [warning] = read_adapter(adapter(trained_by="us", enable_lora=None), MODEL).warnings
     assert "trained_by" in warning
@@ -68,7 +76,11 @@ def test_an_unknown_field_is_ignored_with_a_warning(adapter):
     ("config", "tensors", "message"),
     [
         ({}, {f"{Q}.lora_magnitude_vector": torch.ones(64)}, "lora_magnitude_vector.*would drop"),
-        ({}, {"base_model.model.lm_head.weight": torch.ones(128, 64)}, "lm_head.*output head"),
+        ({}, {"base_model.model.lm_head.weight": torch.ones(130, 64)}, "tokens were added"),
+        ({}, {f"{Q}.lora_A.weight": torch.ones(0)}, "empty.*ZeRO-3"),
+        ({}, {f"{Q}.lora_A.weight": torch.ones(256)}, "FSDP.*full state dict"),
+        ({}, {f"{Q}.lora_A.default.weight": torch.ones(8, 64)}, "name the same tensor"),
+        ({"lora_parameters": {"rank": 8}}, {}, "MLX"),
         ({}, {f"{Q}.lora_B.weight": ABSENT}, "missing.*lora_B"),
         ({}, {f"{Q}.lora_A.weight": torch.ones(64, 8)}, r"\[64, 8\], not \[8, 64\]"),
         ({"r": 4}, {}, r"\[8, 64\], not \[4, 64\]"),

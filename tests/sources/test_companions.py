@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from enginesmith.errors import InputError
 from enginesmith.sources import local_copy, source_warnings
 from enginesmith.sources.companions import adapter_tokenizer_warnings, missing_tokenizer_warnings
 from enginesmith.sources.files import SourceFiles
@@ -59,3 +60,21 @@ def test_an_adapters_own_tokenizer_is_compared(model, tmp_path, name, content, w
     taken = SourceFiles.open(Reference("adapter", str(adapter))).small_files()
     warnings = adapter_tokenizer_warnings(taken, local_copy(str(model), "model"))
     assert [words in warning for warning in warnings] == ([True] if words else [])
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("model-Q4_K_M.gguf", "GGUF"),
+        ("consolidated.safetensors", "Mistral's own format"),
+        ("__0_0.distcp", "accelerate merge-weights"),
+        ("model-00001-of-00002.safetensors", "without its index"),
+    ],
+)
+def test_a_foreign_save_is_named(model, name, words):
+    (model / "model.safetensors").rename(model / name)
+    with pytest.raises(InputError, match=words):
+        SourceFiles.open(Reference("model", str(model)))
+    (model / "config.json").unlink()
+    with pytest.raises(InputError, match=words):
+        SourceFiles.open(Reference("model", str(model)))

@@ -101,3 +101,10 @@ def test_a_stalled_listing_is_asked_for_again(hub, monkeypatch):
     hub.stalls, started = 1, time.monotonic()
     assert_downloads(hub)
     assert time.monotonic() - started < 15
+
+
+def test_a_modelopt_export_is_refused_before_its_weights_are_downloaded(hub):
+    hub.files["hf_quant_config.json"] = b'{"quantization": {"quant_algo": "FP8"}}'
+    with pytest.raises(InputError, match=r"already quantized \(FP8"):
+        local_copy(REPO, "model")
+    assert "model.safetensors" not in hub.downloads
