@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,7 @@ from enginesmith.runtimes import load_runtime
 from enginesmith.serving.digest import code_digest
 from enginesmith.serving.drafts import check_vocabularies
 from enginesmith.serving.settings import check_serving
+from enginesmith.sources.companions import adapter_tokenizer_warnings, missing_tokenizer_warnings
 from enginesmith.sources.files import SourceFiles
 from enginesmith.sources.locations import Reference
 from enginesmith.sources.selection import TOKENIZER_FILES, is_license
@@ -91,6 +93,8 @@ class _Planner:
             for source in sources.values()
             if source.provisional
         ]
+        self.warnings += [warning for source in sources.values() for warning in source.warnings]
+        self.warnings += missing_tokenizer_warnings(self._open(recipe.reference).small_files())
         return Plan(
             recipe=recipe,
             model=model,
@@ -169,8 +173,10 @@ class _Planner:
         for name, adapter in recipe.adapters.items():
             files = self._open(adapter.reference)
             with _about(files.source), files.reading(files.small_files()) as folder:
-                read = read_adapter(folder, spec)
-            self.warnings += [f"{name}: {warning}" for warning in read.warnings]
+                read = read_adapter(folder, spec, merged=adapter.merge)
+                model_files = self._open(recipe.reference).small_files()
+                warnings = [*read.warnings, *adapter_tokenizer_warnings(folder, model_files)]
+            self.warnings += [f"{name}: {warning}" for warning in warnings]
             needs += [] if adapter.merge else [read.capacity]
         modules = tuple(sorted({module for need in needs for module in need.modules}))
         rank = max((need.max_rank for need in needs), default=0)
@@ -248,7 +254,9 @@ def _check_local_weights(plan: Plan, store: Store) -> None:
                 (part.source, check_tensors if part.request.model.family else check_weight_files)
             )
             adapters += part.merged
-    checks += [(source, lambda folder: check_adapter_tensors(folder, spec)) for source in adapters]
+    # What only a merged adapter may do has been refused from the configs of the others.
+    check_adapter = partial(check_adapter_tensors, model=spec, merged=True)
+    checks += [(source, check_adapter) for source in adapters]
     for source, check in checks:
         if source.reference.scheme == "folder":
             with _about(source), source_folder(source, store) as folder:

@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from enginesmith.engine.info import EngineInfo, Limits, read_engine
@@ -18,6 +19,7 @@ from enginesmith.gate.settings import GateSettings, check_prompts, tightest_limi
 from enginesmith.lora import convert_adapter
 from enginesmith.lora.spec import read_adapter
 from enginesmith.model.config import read_model
+from enginesmith.model.spec import ModelSpec
 from enginesmith.model.tokens import VOCABULARY_FILES
 from enginesmith.model.weights import check_weight_files
 from enginesmith.pipeline.bundle import assemble_bundle
@@ -74,9 +76,12 @@ def validate_folder(
     merged = [local_copy(source, "adapter") for source in originals.merged]
     with tempfile.TemporaryDirectory(prefix="enginesmith-") as scratch:
         packed = {name: Path(scratch, "packed", name) for name in adapters}
+        weights = cache(lambda: local_copy(originals.model, "model", revision=originals.revision))
         for name, original in adapters.items():
-            _pack_adapter(name, original, packed[name], configs, engine)
-        model_dir = local_copy(originals.model, "model", revision=originals.revision)
+            model = read_model(configs)
+            _check_adapter(name, original, model, engine)
+            convert_adapter(original, packed[name], model=model, dtype=engine.dtype, base=weights)
+        model_dir = weights()
         check_weight_files(model_dir)
         bundle = assemble_bundle(
             Path(scratch, "bundle"),
@@ -119,8 +124,7 @@ def _check_model(configs: Path, engine: EngineInfo, settings: GateSettings, limi
     check_prompts(settings, engine.vocab_size, limits, has_tokenizer)
 
 
-def _pack_adapter(name: str, original: Path, out: Path, configs: Path, engine: EngineInfo) -> None:
-    model = read_model(configs)
+def _check_adapter(name: str, original: Path, model: ModelSpec, engine: EngineInfo) -> None:
     needed, room = read_adapter(original, model).capacity, engine.lora
     if room is None:
         raise InputError(
@@ -134,5 +138,3 @@ def _pack_adapter(name: str, original: Path, out: Path, configs: Path, engine: E
             f"but the engine has rank {room.max_rank} in {', '.join(room.modules)}. Build it with "
             "those lora_target_modules and that max_lora_rank."
         )
-    out.mkdir(parents=True)
-    convert_adapter(original, out, model=model, dtype=engine.dtype)

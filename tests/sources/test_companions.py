@@ -8,6 +8,7 @@ from enginesmith.sources.companions import adapter_tokenizer_warnings, missing_t
 from enginesmith.sources.files import SourceFiles
 from enginesmith.sources.locations import Reference
 from tests.support.edits import changed_copy
+from tests.support.pipeline import planned, write_recipe
 
 
 @pytest.fixture
@@ -78,3 +79,16 @@ def test_a_foreign_save_is_named(model, name, words):
     (model / "config.json").unlink()
     with pytest.raises(InputError, match=words):
         SourceFiles.open(Reference("model", str(model)))
+
+
+def test_plan_gives_every_warning_about_its_sources(tmp_path):
+    model = changed_copy("models/llama-gqa", tmp_path / "model")
+    (model / "tekken.json").write_text("{}")
+    (model / "generation_config.json").write_text('{"eos_token_id": 2}')
+    adapter = changed_copy("adapters/qv-only", tmp_path / "adapter", modules_to_save=["score"])
+    (adapter / "generation_config.json").write_text('{"eos_token_id": 77}')
+    keys = {"adapters": {"chat": str(adapter)}, "validate": {"runtimes": ["cpp"]}}
+    with planned(write_recipe(tmp_path, model, **keys)) as context:
+        warnings = "\n".join(context.plan.warnings)
+    for words in ("only as tekken.json", "has no tokenizer", "chat: The adapter was saved with"):
+        assert words in warnings

@@ -1,5 +1,6 @@
 """The lora stage."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,7 +50,13 @@ class Lora(Stage):
         return {f"adapters/{self.adapter}": Output("adapter", self.key, self._pack, published=True)}
 
     def _pack(self, context: Context, _: Records, out: Path) -> Made:
-        request = self.plan.model.request
-        with source_folder(self.plan.adapters[self.adapter], context.store) as folder:
-            convert_adapter(folder, out, model=request.model, dtype=request.dtype)
+        model = self.plan.model
+        with ExitStack() as stack:
+            convert_adapter(
+                stack.enter_context(source_folder(self.plan.adapters[self.adapter], context.store)),
+                out,
+                model=model.request.model,
+                dtype=model.request.dtype,
+                base=lambda: stack.enter_context(source_folder(model.source, context.store)),
+            )
         return Made()
