@@ -62,8 +62,8 @@ def _options(bundle: Bundle) -> dict[str, object]:
         # Otherwise all requests are sent at once, and latency is mostly time in the queue.
         "concurrency": engine.limits.max_batch_size,
     }
-    if engine.attention_window and engine.attention_window < engine.limits.max_seq_len:
-        options["max_attention_window"] = engine.attention_window
+    if engine.window_pattern:
+        options["max_attention_window"] = ",".join(map(str, engine.window_pattern))
     if engine.max_draft_len:
         options["enable_kv_cache_reuse"] = "true"  # such an engine does not load without it
     if engine.lora:

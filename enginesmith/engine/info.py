@@ -39,12 +39,45 @@ class EngineInfo(Value):
     quantization: str | None
     max_draft_len: int
     attention_window: int | None
+    """The window of every layer, if they all have the same one."""
+    layer_windows: tuple[int | None, ...] = ()
+    """Each layer's window, or None for the whole context. It may be empty if they are all alike."""
     config: dict[str, Any] = Field(default={}, exclude=True, repr=False)
     """All of config.json."""
 
     @property
     def world_size(self) -> int:
         return self.tp_size * self.pp_size
+
+    @property
+    def windows(self) -> list[int]:
+        """The distinct attention windows that a request can cross, shortest first."""
+        return sorted(set(self.window_pattern) - {self.limits.max_seq_len})
+
+    @property
+    def window_pattern(self) -> list[int]:
+        """The windows as TensorRT-LLM's runtimes take them: a list that repeats over the layers.
+
+        An engine does not know its windows, so every runtime must be given these. The list is
+        empty if no window is shorter than the engine's longest sequence.
+        """
+        longest = self.limits.max_seq_len
+        stated = self.layer_windows or (self.attention_window,)
+        sizes = [min(window or longest, longest) for window in stated]
+        period = next(n for n in range(1, len(sizes) + 1) if sizes[n:] == sizes[:-n])
+        return sizes[:period] if min(sizes) < longest else []
+
+    def request_limits(self, chunked_context: bool = False) -> Limits:
+        """Return what a batching runtime answers in full; `max_input_len` is the longest prompt."""
+        max_seq_len, prompt = self.limits.max_seq_len, self.limits.max_input_len
+        if self.toolchain == "tensorrt_llm":
+            max_seq_len -= self.max_draft_len  # the builder added this much room for drafts
+            plugins = self.config["build_config"].get("plugin_config") or {}
+            # The C++ runtime keeps to the built max_input_len unless both of these are on.
+            if plugins.get("context_fmha", True) and plugins.get("remove_input_padding", True):
+                prompt = max_seq_len if chunked_context else self.limits.max_num_tokens
+        changes = {"max_input_len": min(prompt, max_seq_len - 1), "max_seq_len": max_seq_len}
+        return self.limits.model_copy(update=changes)
 
 
 def read_engine(engine_dir: Path) -> EngineInfo:
@@ -55,6 +88,7 @@ def read_engine(engine_dir: Path) -> EngineInfo:
         lora = build.get("lora_config") or {}
         has_lora = (build.get("plugin_config") or {}).get("lora_plugin")
         quantization = model.get("quantization") or {}
+        windows = _layer_windows(model)
         return EngineInfo(
             toolchain=config.get("toolchain", "tensorrt_llm"),
             version=config["version"],
@@ -70,7 +104,8 @@ def read_engine(engine_dir: Path) -> EngineInfo:
             else None,
             quantization=quantization.get("quant_algo") or quantization.get("kv_cache_quant_algo"),
             max_draft_len=build.get("max_draft_len") or 0,
-            attention_window=model.get("sliding_window"),
+            attention_window=None if windows else model.get("sliding_window"),
+            layer_windows=windows,
             config=config,
         )
     except (KeyError, TypeError, ValueError, AttributeError) as error:
@@ -78,3 +113,13 @@ def read_engine(engine_dir: Path) -> EngineInfo:
             f"{path} is not an engine's config ({type(error).__name__}: {error}). Give the folder "
             "that the builder wrote, not the model or the checkpoint."
         ) from None
+
+
+def _layer_windows(model: dict[str, Any]) -> tuple[int | None, ...]:
+    """Return the layers' windows where they differ, from our own key or from Gemma 3's."""
+    if windows := model.get("layer_windows"):
+        return tuple(windows)
+    if period := model.get("_sliding_window_pattern") or model.get("sliding_window_pattern"):
+        layers = range(1, model["num_hidden_layers"] + 1)
+        return tuple(model["sliding_window"] if layer % period else None for layer in layers)
+    return ()

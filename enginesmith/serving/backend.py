@@ -4,24 +4,12 @@ from typing import Any
 
 from packaging.version import Version
 
-from enginesmith.engine.info import EngineInfo, Limits
+from enginesmith.engine.info import EngineInfo
 from enginesmith.serving.settings import ServingSettings
 from enginesmith.values import DTYPE_BYTES
 
 _GUIDED_DECODING_KEYS = ("tokenizer_dir", "guided_decoding_backend", "xgrammar_tokenizer_info_path")
 _OPTIMAL_ADAPTER_RANK = 8
-
-
-def served_limits(engine: EngineInfo, chunked_context: bool = False) -> Limits:
-    """What the engine answers in full; `max_input_len` is the longest prompt."""
-    limits = engine.limits
-    max_seq_len, max_input_len = limits.max_seq_len, limits.max_input_len
-    if engine.toolchain == "tensorrt_llm":
-        max_seq_len -= engine.max_draft_len  # the builder added this much room for drafts
-        if _plugins(engine).get("context_fmha", True):
-            max_input_len = max_seq_len if chunked_context else limits.max_num_tokens
-    max_input_len = min(max_input_len, max_seq_len - 1)
-    return limits.model_copy(update={"max_input_len": max_input_len, "max_seq_len": max_seq_len})
 
 
 def backend_parameters(
@@ -40,7 +28,7 @@ def backend_parameters(
         "batch_scheduler_policy": settings.scheduler_policy,
         "kv_cache_free_gpu_mem_fraction": fraction,
         "max_tokens_in_paged_kv_cache": settings.kv_cache_max_tokens,
-        "max_attention_window_size": engine.attention_window,
+        "max_attention_window_size": ",".join(map(str, engine.window_pattern)) or None,
         "enable_kv_cache_reuse": wants_reuse and can_reuse,
         "enable_chunked_context": settings.chunked_context and can_reuse,
         "normalize_log_probs": False,

@@ -13,7 +13,7 @@ from tritonclient.grpc import model_config_pb2 as schema
 from enginesmith.engine.info import EngineInfo
 from enginesmith.model.tokens import Tokens
 from enginesmith.serving import signatures
-from enginesmith.serving.backend import backend_parameters, served_limits
+from enginesmith.serving.backend import backend_parameters
 from enginesmith.serving.paths import path_parameter
 from enginesmith.serving.settings import ServingSettings
 from enginesmith.serving.signatures import Signatures, Tensor
@@ -61,7 +61,7 @@ class Configs:
         return {"tokenizer_dir": "../preprocessing/1/tokenizer"} if present else {}
 
     def _preprocessing(self) -> Any:
-        limits = served_limits(self.engine, self.settings.chunked_context)
+        limits = self.engine.request_limits(self.settings.chunked_context)
         parameters = {
             **self._tokenizer,
             "add_special_tokens": True,
@@ -112,7 +112,7 @@ class Configs:
         }
         if self.draft:
             target, draft = (
-                served_limits(engine, self.settings.chunked_context)
+                engine.request_limits(self.settings.chunked_context)
                 for engine in (self.engine, self.draft)
             )
             parameters["tensorrt_llm_draft_model_name"] = DRAFT

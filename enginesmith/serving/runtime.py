@@ -13,7 +13,6 @@ from enginesmith.engine.info import EngineInfo, Limits
 from enginesmith.engine.runtime import Answer, Batch, Bundle, Recording, Request, Runtime
 from enginesmith.errors import EnginesmithError
 from enginesmith.model.tokens import load_tokens
-from enginesmith.serving.backend import served_limits
 from enginesmith.serving.server import RequestRefused, Server, serve
 from enginesmith.serving.settings import ServingSettings
 
@@ -30,7 +29,7 @@ class TritonRuntime(Runtime):
         self._chunked_context = chunked_context
 
     def limits(self, engine: EngineInfo) -> Limits:
-        return served_limits(engine, self._chunked_context)
+        return engine.request_limits(self._chunked_context)
 
     def run(
         self, bundle: Bundle, batches: Sequence[Batch], workdir: Path, timeout_seconds: float

@@ -33,7 +33,7 @@ def parse_arguments():
     parser.add_argument("--lora_host_cache_bytes", type=int, default=2 << 30)
     parser.add_argument("--lora_num_device_mod_layers", type=int, default=0)
     parser.add_argument("--concurrency", type=int)
-    parser.add_argument("--max_attention_window", type=int)
+    parser.add_argument("--max_attention_window", type=lambda text: [*map(int, text.split(","))])
     parser.add_argument("--enable_kv_cache_reuse", choices=["true", "false"], default="false")
     return parser.parse_args()
 

@@ -86,7 +86,7 @@ def test_a_target_has_one_spelling():
         ({"flags": "--max_draft_len 2", "draft_tokens": 4}, "draft.tokens is 4"),
         ({"flags": "--kv_cache_type continuous", "is_draft": True}, "needs kv_cache_type paged"),
         ({"flags": "--max_input_len 9000", "version": OLD}, "without chunked context"),
-        ({"model": {"family": "qwen3"}, "version": "0.21.0"}, "1.0 or later"),
+        ({"model": {"architecture": "Qwen3ForCausalLM"}, "version": "0.21.0"}, "1.0 or later"),
         ({"model": LLAMA_70B, "tp_size": 2}, r"66.7 GiB for weights \+ 20.0 GiB .* has 80 GiB"),
         ({"flags": "--max_seq_len 400000", "gpu": "A100-40GB"}, "Lower max_seq_len"),
     ],

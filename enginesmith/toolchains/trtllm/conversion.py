@@ -2,19 +2,21 @@
 
 import json
 import logging
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 from enginesmith.errors import StageError
 from enginesmith.files import read_json, write_json
-from enginesmith.model.attention import older_rope_keys
-from enginesmith.model.fields import Fields
 from enginesmith.model.spec import ModelSpec
 from enginesmith.processes import run_process
 from enginesmith.toolchains.estimates import conversion_timeout
 from enginesmith.toolchains.interface import ConvertJob
+from enginesmith.toolchains.trtllm.architectures import rope_kind
 from enginesmith.toolchains.trtllm.environment import SCRIPTS, activated
 from enginesmith.toolchains.trtllm.explanations import explain, last_lines
+from enginesmith.toolchains.trtllm.resolution import context_length
+from enginesmith.toolchains.trtllm.staging import stage_model
 
 log = logging.getLogger(__name__)
 
@@ -25,14 +27,17 @@ _ALGORITHMS = {
     "fp8": "FP8",
 }
 _CALIBRATION_SAMPLES = 512
+_RENORMALIZE = 1  # upstream's MoeConfig.ExpertScaleNormalizationMode
 
 
 def convert_model(job: ConvertJob, python: Path) -> None:
+    """Run the converter of the TensorRT-LLM in `python`, and check what it wrote."""
     request = job.request
     # Relative names, because upstream guesses the model and the dataset from words in a path.
-    _stage_model(job.model_dir, job.scratch / "model", request.model)
+    folder = "starcoder" if request.model.architecture == "GPTBigCodeForCausalLM" else "model"
+    stage_model(job.model_dir, job.scratch / folder, request.model)
     order: dict[str, Any] = {
-        "model_dir": "model",
+        "model_dir": folder,
         "out": str(job.out.absolute()),
         "dtype": request.dtype,
         "tp_size": request.tp_size,
@@ -63,27 +68,7 @@ def convert_model(job: ConvertJob, python: Path) -> None:
     if outcome.failure:
         reason = explain("TensorRT-LLM's converter", outcome)
         raise StageError(f"{reason}\n{last_lines(outcome.log_tail, 15)}")
-    _finish_checkpoint(job, (order["quantization"] or {}).get("quant_algo"))
-
-
-def _stage_model(source: Path, folder: Path, model: ModelSpec) -> None:
-    """Upstream trusts a repository's code, so it gets a view of the model that names none."""
-    folder.mkdir(parents=True)
-    for path in source.iterdir():
-        if path.name in ("config.json", "tokenizer_config.json"):
-            config = read_json(path)
-            config.pop("auto_map", None)
-            # The transformers that TensorRT-LLM pins would silently miss these newer spellings.
-            if config.get("rope_parameters") and model.family:
-                config |= {"rope_theta": model.rope_base, "rope_scaling": model.rope_scaling}
-            else:
-                config |= older_rope_keys(Fields(config, f"The model's {path.name}"))
-            config.pop("rope_parameters", None)
-            if "dtype" in config:
-                config["torch_dtype"] = config.pop("dtype")
-            write_json(folder / path.name, config)
-        elif path.is_file() and path.suffix != ".py":
-            (folder / path.name).symlink_to(path.resolve())
+    _finish_checkpoint(job, read_json(job.scratch / folder / "config.json"), order["quantization"])
 
 
 def _stage_calibration(job: ConvertJob) -> dict[str, Any]:
@@ -91,12 +76,18 @@ def _stage_calibration(job: ConvertJob) -> dict[str, Any]:
         return {}
     prompts = job.calibration_prompts[:_CALIBRATION_SAMPLES]
     (job.scratch / "calibration").mkdir()
-    rows = "".join(json.dumps({"text": prompt}) + "\n" for prompt in prompts)
+    # Qwen's and GPT's own calibration ignores calib_batches and reads 512 rows. It keeps only
+    # the largest values, so repeated prompts change nothing.
+    repeated = islice(cycle(prompts), _CALIBRATION_SAMPLES)
+    rows = "".join(json.dumps({"text": prompt}) + "\n" for prompt in repeated)
     (job.scratch / "calibration" / "train.jsonl").write_text(rows)
     return {"calib_dataset": "calibration", "calib_batches": len(prompts)}
 
 
-def _finish_checkpoint(job: ConvertJob, algorithm: str | None) -> None:
+def _finish_checkpoint(
+    job: ConvertJob, source: dict[str, Any], quantization: dict[str, Any] | None
+) -> None:
+    """Refuse a checkpoint that differs from the model's config, `source`, and complete it."""
     request, model = job.request, job.request.model
     ranks = range(request.tp_size * request.pp_size)
     for name in ["config.json", *(f"rank{rank}.safetensors" for rank in ranks)]:
@@ -104,21 +95,35 @@ def _finish_checkpoint(job: ConvertJob, algorithm: str | None) -> None:
             raise StageError(f"TensorRT-LLM's converter reported success but wrote no {name}.")
     config = read_json(job.out / "config.json")
     expected: dict[str, tuple[Any, Any]] = {"dtype": (request.dtype, config.get("dtype"))}
-    if algorithm:
-        expected["quantization"] = (algorithm, config.get("quantization", {}).get("quant_algo"))
-    stated = read_json(job.scratch / "model" / "config.json").get("rope_theta")
-    if model.family or (stated and "rotary_base" in config):
+    if quantization:
+        written = config.get("quantization", {})
+        for field in ("quant_algo", "kv_cache_quant_algo"):
+            expected[field] = (quantization[field], written.get(field))
+    if model.family or (source.get("rope_theta") and "rotary_base" in config):
         expected["rope_theta"] = (model.rope_base, config.get("rotary_base"))
-    if model.family:
-        factors = [
-            (s or {}).get("factor") for s in (model.rope_scaling, config.get("rotary_scaling"))
-        ]
-        expected["rope_scaling factor"] = (factors[0], factors[1])
+    if rope_kind(model) not in ("longrope", "su"):  # which are stored under other keys
+        scalings = model.rope_scaling or {}, config.get("rotary_scaling") or {}
+        expected["rope_scaling factor"] = (scalings[0].get("factor"), scalings[1].get("factor"))
     for field, (wanted, found) in expected.items():
         if wanted != found:
             raise StageError(
                 f"TensorRT-LLM's converter wrote {field} {found}, not {wanted}, so the engine "
                 "would answer wrongly. Try a later version."
             )
-    if model.sliding_window:  # upstream drops it, and the runtimes must be told
-        write_json(job.out / "config.json", config | {"sliding_window": model.sliding_window})
+    write_json(job.out / "config.json", config | _omitted_settings(model, source, config))
+
+
+def _omitted_settings(
+    model: ModelSpec, source: dict[str, Any], config: dict[str, Any]
+) -> dict[str, Any]:
+    """Return what the converter leaves out of the config, though answers depend on it."""
+    settings: dict[str, Any] = {}
+    if model.sliding_window:  # the builder carries both keys along, for the runtimes to be told
+        settings["sliding_window"] = model.sliding_window
+    elif model.layer_windows:
+        settings["layer_windows"] = model.layer_windows
+    if rope_kind(model) == "yarn":  # the engine's table of angles has only this many rows
+        settings["max_position_embeddings"] = context_length(model)
+    if source.get("norm_topk_prob") and model.architecture.startswith("Qwen"):
+        settings["moe"] = config["moe"] | {"normalization_mode": _RENORMALIZE}
+    return settings

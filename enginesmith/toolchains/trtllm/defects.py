@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 
-from enginesmith.errors import InputError
 from enginesmith.lora.modules import BY_NAME
 from enginesmith.model.spec import ModelSpec
 from enginesmith.toolchains.flags.table import NEWEST, Series
@@ -52,11 +51,9 @@ def modules_at_risk(
     }
 
 
-def check_version(request: EngineRequest, reserved: Collection[str], series: Series) -> list[str]:
-    """Refuse a model that this version cannot run correctly. Returns the warnings."""
+def lora_warnings(request: EngineRequest, reserved: Collection[str], series: Series) -> list[str]:
+    """Return warnings of the LoRA modules that this version may read wrongly."""
     model, name = request.model, "TensorRT-LLM {}.{}".format(*series)
-    if model.family == "qwen3" and series < (1, 0):
-        raise InputError(f"{name} cannot build engines for Qwen3. Use version 1.0 or later.")
     modules = {*reserved, *(request.lora.modules if request.lora else ())}
     at_risk = modules_at_risk(model, request.tp_size, modules, series)
     return [_lora_warning(request, at_risk, name)] if at_risk else []

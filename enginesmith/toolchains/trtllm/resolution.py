@@ -42,11 +42,14 @@ def resolve(request: EngineRequest, series: Series) -> Resolution:
 
 
 def context_length(model: ModelSpec) -> int:
-    """The default of max_seq_len. These kinds of scaling are already in `max_positions`."""
+    """Return the model's context after RoPE scaling, which is the default of max_seq_len."""
     scaling = model.rope_scaling or {}
-    if scaling.get("type", scaling.get("rope_type")) in ("su", "longrope", "llama3"):
+    kind, factor = scaling.get("type", scaling.get("rope_type")), float(scaling.get("factor") or 1)
+    if kind in ("su", "longrope", "llama3"):  # already counted in `max_positions`
         return model.max_positions
-    return math.ceil(model.max_positions * float(scaling.get("factor") or 1))
+    if kind == "yarn":  # some configs count it there, and others do not
+        return max(model.max_positions, math.ceil((model.original_max_positions or 0) * factor))
+    return math.ceil(model.max_positions * factor)
 
 
 def as_builder_input(flags: Mapping[str, Any]) -> Flags:

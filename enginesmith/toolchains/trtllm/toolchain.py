@@ -17,11 +17,12 @@ from enginesmith.toolchains.interface import (
     Toolchain,
 )
 from enginesmith.toolchains.settings import ToolchainSettings
+from enginesmith.toolchains.trtllm.architectures import check_architecture, window_notes
 from enginesmith.toolchains.trtllm.builder import build_engine
 from enginesmith.toolchains.trtllm.checks import check
 from enginesmith.toolchains.trtllm.command import build_command
 from enginesmith.toolchains.trtllm.conversion import convert_model
-from enginesmith.toolchains.trtllm.defects import check_version
+from enginesmith.toolchains.trtllm.defects import lora_warnings
 from enginesmith.toolchains.trtllm.environment import Installation, probe
 from enginesmith.toolchains.trtllm.launch import mpi_prefix
 from enginesmith.toolchains.trtllm.resolution import resolve
@@ -49,7 +50,9 @@ class TrtllmToolchain(Toolchain):
             reserved = resolution.given.get("lora_target_modules", ())
             warnings += resolution.notes
             with checking():
-                warnings += check_version(request, reserved, self._series)
+                warnings += check_architecture(request, self._series)
+            warnings += window_notes(request.model, resolution.flags["max_seq_len"])
+            warnings += lora_warnings(request, reserved, self._series)
             warnings += check(request, resolution, self._series, gpu)
         return EnginePlan(
             flags=resolution.flags,
