@@ -128,12 +128,19 @@ class Runtime(ABC):
         """
         return ""
 
+    def why_unavailable(self) -> str | None:
+        """Return what this machine lacks for the runtime, beyond what the toolchain needs."""
+        return None
+
     def limits(self, engine: EngineInfo) -> Limits:
         """What this runtime accepts; `max_input_len` is its longest prompt."""
         return engine.limits
 
     def doubts(self, engine: EngineInfo) -> list[str]:
-        """Why it may fail with an engine that other runtimes take."""
+        """Return why it may fail with an engine that other runtimes take.
+
+        A runtime with doubts is left out of a recipe's default runtimes.
+        """
         return []
 
     @abstractmethod

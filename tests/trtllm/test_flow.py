@@ -29,12 +29,12 @@ def verdicts(job):
     }
 
 
-def test_1_2_publishes_what_all_four_runtimes_pass(
+def test_1_2_publishes_what_its_runtimes_pass(
     use, native_worker, tiny_model, tiny_adapters, tmp_path, monkeypatch
 ):
     worker = use(native_worker(NEW))
     builds = len(worker.calls("build"))
-    runtimes = [*ENGINE_RUNTIMES, "pytorch"]
+    runtimes = ["cpp", "executor", "pytorch"]
     options = {"adapters": tiny_adapters, "runtimes": runtimes, "benchmark": {"requests": 4}}
     job = run_build(trtllm_recipe(tmp_path, tiny_model, **options))
     assert verdicts(job) == dict.fromkeys(runtimes, True)
@@ -48,7 +48,7 @@ def test_1_2_publishes_what_all_four_runtimes_pass(
     assert enginesmith_json("doctor", tmp_path / "fetched")["loads"]
 
     retrained = {**tiny_adapters, "tone": write_adapter(tmp_path / "retrained", tiny_model, 9)}
-    recipe = trtllm_recipe(tmp_path, tiny_model, adapters=retrained)
+    recipe = trtllm_recipe(tmp_path, tiny_model, adapters=retrained, runtimes=["cpp"])
     assert run_build(recipe).summary.states["build"] == "cached"
     assert len(worker.calls("build")) == builds + 1
 

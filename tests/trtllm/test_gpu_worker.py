@@ -1,17 +1,16 @@
 """For operators: `pytest -m trtllm` on a GPU worker, against each real TensorRT-LLM there.
 
 The model is seeded, so nothing is downloaded. With two or more GPUs, engines are built at TP 2.
+A runtime that the worker lacks fails its tests; leave one out on purpose with `-k "not triton"`.
 """
 
 import pytest
 
-from enginesmith import fetch, serving
+from enginesmith import fetch
 from enginesmith.doctor.release import examine_release
-from enginesmith.errors import InputError
 from enginesmith.pipeline.stages.judge import read_report
 from enginesmith.toolchains.trtllm.command import table_differences
 from enginesmith.toolchains.trtllm.environment import known_pythons, probe
-from enginesmith.toolchains.trtllm.native import compile_command
 from enginesmith.toolchains.trtllm.versions import series_of
 from tests.support.models import ALL_SEVEN, write_adapter, write_model
 from tests.support.pipeline import run_build
@@ -19,12 +18,15 @@ from tests.trtllm.support import trtllm_recipe
 
 pytestmark = [pytest.mark.trtllm, pytest.mark.system, pytest.mark.timeout(3600)]
 
-NO_WORKER = pytest.mark.skip("needs a GPU worker: ENGINESMITH_TRTLLM_PYTHONS names no TensorRT-LLM")
+NO_WORKER = "needs a GPU worker: ENGINESMITH_TRTLLM_PYTHONS names no TensorRT-LLM"
 WIDTHS = {"hidden_size": 512, "intermediate_size": 1024}  # heads of 64, which every kernel has
 
 
-@pytest.fixture(params=list(known_pythons()) or [pytest.param(None, marks=NO_WORKER)])
+@pytest.fixture(params=list(known_pythons()) or [None])
 def installed(request):
+    if request.param is None:
+        is_asked_for = request.config.getoption("markexpr").strip() == "trtllm"
+        (pytest.fail if is_asked_for else pytest.skip)(NO_WORKER)
     return probe(request.param)
 
 
@@ -39,24 +41,12 @@ def build(installed, model, tmp_path, prefect_server):
 
     def run(**keys):
         target = {"version": installed.version, "gpu": installed.gpus[0].name}
-        tp_size = min(2, len(installed.gpus))
-        job = run_build(trtllm_recipe(tmp_path, model, **target, tp_size=tp_size, **keys))
+        keys.setdefault("tp_size", min(2, len(installed.gpus)))
+        job = run_build(trtllm_recipe(tmp_path, model, **target, **keys))
         assert job.summary.release
         return read_report(job.context.store, job.summary.report)
 
     return run
-
-
-def skip_without(runtime, installed):
-    if runtime == "pytorch" and series_of(installed.version) < (1, 0):
-        pytest.skip("the PyTorch backend is validated from 1.0")
-    if runtime == "triton" and (obstacle := serving.available("tensorrt_llm")):
-        pytest.skip(obstacle)
-    if runtime == "executor":
-        try:
-            compile_command(installed)
-        except InputError as error:
-            pytest.skip(str(error))
 
 
 def test_the_flag_table_matches_the_builder(installed):
@@ -65,14 +55,18 @@ def test_the_flag_table_matches_the_builder(installed):
 
 @pytest.mark.parametrize("runtime", ["python", "executor", "pytorch", "triton"])
 def test_adapters_pass_in_cpp_and(runtime, installed, build, model, tmp_path):
-    skip_without(runtime, installed)
-    is_fixed = series_of(installed.version) >= (1, 2)
+    series = series_of(installed.version)
+    if runtime == "pytorch" and series < (1, 0):
+        pytest.skip("this version of TensorRT-LLM has no PyTorch backend to validate")
+    is_fixed = series >= (1, 2)
     modules = ALL_SEVEN if is_fixed else ["q_proj", "o_proj", "gate_proj", "up_proj"]
     adapters = {
         name: write_adapter(tmp_path / name, model, seed, modules=modules)
         for seed, name in enumerate(["one", "two"], start=1)
     }
-    report = build(adapters=adapters, runtimes=["cpp", runtime])
+    # From 1.1 on, ModelRunner is not expected to split an adapter across ranks.
+    layout = {"tp_size": 1} if runtime == "python" and series >= (1, 1) else {}
+    report = build(adapters=adapters, runtimes=["cpp", runtime], **layout)
     assert report.runtimes[runtime].passed, report.runtimes[runtime].diagnosis
     findings = examine_release(fetch("tiny", tmp_path / "fetched").path)
     assert not [finding for finding in findings if finding.is_problem]
@@ -82,8 +76,7 @@ def test_int8_weights_pass(build):
     assert build(quantization="int8_weight_only").passed
 
 
-def test_a_draft_passes_through_triton(installed, build, tmp_path):
-    skip_without("triton", installed)
+def test_a_draft_passes_through_triton(build, tmp_path):
     draft = write_model(tmp_path / "draft", num_hidden_layers=1, **WIDTHS)
     report = build(draft={"model": str(draft)}, runtimes=["cpp", "triton"])
     assert report.runtimes["triton"].acceptance_rate is not None

@@ -2,13 +2,14 @@
 
 import ast
 import dataclasses
+import json
 import time
 from functools import cache
 
 import psutil
 import pytest
 
-from enginesmith.engine.runtime import Request
+from enginesmith.engine.runtime import Bundle, Request
 from enginesmith.runtimes import load_runtime, offered_runtimes
 from enginesmith.toolchains.trtllm.environment import SCRIPTS
 from tests.support.models import write_adapter, write_model
@@ -37,6 +38,17 @@ def expected(model, adapter=None, prompt=PROMPT, count=12):
     return tuple(ids[len(prompt) :])
 
 
+@cache
+def expected_log_probs(model):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    with torch.no_grad():
+        logits = network(torch.tensor([PROMPT + expected(model)])).logits[0, len(PROMPT) - 1 : -1]
+    return tuple(logits.log_softmax(-1).max(-1).values.tolist())
+
+
 def ask(name="base", prompt=PROMPT, count=12, **fields):
     return Request(id=name, prompt_ids=prompt, max_new_tokens=count, **fields)
 
@@ -58,13 +70,14 @@ def bundles():
 
 @pytest.fixture
 def lora_bundle(bundles, use, native_worker, tmp_path_factory, tiny_model, tiny_adapters):
-    def get(version):
+    def get(version, tp_size=2):
         use(native_worker(version))
-        if version not in bundles:
+        if (version, tp_size) not in bundles:
             root = tmp_path_factory.mktemp("a bundle")
-            options = {"tp_size": 2, "flags": FLAGS}
-            bundles[version] = build_bundle(root, tiny_model, version, tiny_adapters, **options)
-        return bundles[version]
+            options = {"tp_size": tp_size, "flags": FLAGS}
+            built = build_bundle(root, tiny_model, version, tiny_adapters, **options)
+            bundles[version, tp_size] = built
+        return bundles[version, tp_size]
 
     return get
 
@@ -82,7 +95,7 @@ def test_a_mixed_batch_answers_like_the_reference(
         ask("end id", end_ids=(base[stop], 259)),
     ]
     later = [ask("second end id", end_ids=(259, base[stop])), ask("again", adapter="support")]
-    recording = run(name, lora_bundle(NEW), [batch, later], tmp_path)
+    recording = run(name, lora_bundle(NEW, 1 if name == "python" else 2), [batch, later], tmp_path)
     assert outputs(recording) == {
         "base": base,
         "support": expected(tiny_model, tiny_adapters["support"]),
@@ -97,6 +110,11 @@ def test_a_mixed_batch_answers_like_the_reference(
     }
     assert {answer.prompt_ids for answer in recording.answers} == {PROMPT}
     assert 0 < recording.answers[0].seconds < recording.seconds
+    answers = {answer.id: answer for answer in recording.answers}
+    wanted = () if name == "cpp" else expected_log_probs(tiny_model)
+    assert answers["base"].log_probs == pytest.approx(wanted, abs=0.02)
+    for ended in ("end id", "second end id"):
+        assert answers[ended].log_probs == pytest.approx(wanted[:stop], abs=0.02)
 
 
 @pytest.mark.parametrize("name", ENGINE_RUNTIMES)
@@ -123,10 +141,15 @@ def test_a_request_past_the_limits_is_an_error_and_never_a_shorter_answer(
 
 
 @pytest.mark.parametrize("version", [OLD, NEW])
-def test_the_python_runner_of_1_2_is_doubted_with_adapters(version, lora_bundle):
-    engine = lora_bundle(version).engine
+def test_the_python_runner_is_doubted_where_it_splits_no_adapter(
+    version, lora_bundle, tiny_model, tiny_adapters, tmp_path
+):
+    bundle = lora_bundle(version)
+    engine = bundle.engine
     doubts = load_runtime("python", toolchain(version).target).doubts(engine)
-    assert any("may not split an adapter" in doubt for doubt in doubts) == (version == NEW)
+    found = outputs(run("python", bundle, [[ask(adapter="tone")]], tmp_path))["base"]
+    is_wrong = found != expected(tiny_model, tiny_adapters["tone"])
+    assert any("does not split an adapter" in d for d in doubts) == is_wrong == (version == NEW)
     assert not load_runtime("cpp", toolchain(version).target).doubts(engine)
 
 
@@ -174,6 +197,58 @@ def test_a_windowed_speculative_engine_with_only_reserved_lora_room_runs(
     bundle = build_bundle(tmp_path / "bundle", model, flags=flags, pp_size=2, draft_tokens=3)
     assert outputs(run(name, bundle, [[ask()]], tmp_path)) == {"base": expected(model)}
     assert load_runtime(name, toolchain().target).limits(bundle.engine).max_seq_len == 96
+
+
+@pytest.mark.parametrize("name", ENGINE_RUNTIMES)
+def test_each_layer_gets_its_own_window(name, use, native_worker, tmp_path):
+    """The engine is a Mistral's, and the reference a Ministral, which has layer_types."""
+    use(native_worker(NEW))
+    mistral = {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
+    model = write_model(tmp_path / "model", **mistral, sliding_window=4)
+    bundle = build_bundle(tmp_path / "bundle", model, flags=FLAGS)
+    everywhere = expected(model)
+    config = bundle.engine.config
+    config["pretrained_config"]["layer_windows"] = [4, None]
+    (bundle.engine_dir / "config.json").write_text(json.dumps(config))
+    reference = write_model(
+        tmp_path / "reference",
+        model_type="ministral",
+        architectures=["MinistralForCausalLM"],
+        head_dim=config["pretrained_config"]["head_size"],
+        sliding_window=4,
+        layer_types=["sliding_attention", "full_attention"],
+    )
+    found = outputs(run(name, Bundle(bundle.root), [[ask()]], tmp_path))["base"]
+    assert found == expected(reference) != everywhere
+
+
+@pytest.mark.parametrize("flag", ["context_fmha", "remove_input_padding"])
+def test_max_input_len_binds_the_cpp_runtime_without(flag, new_worker, tiny_model, tmp_path):
+    new_worker()
+    bundle = build_bundle(tmp_path / "bundle", tiny_model, flags=FLAGS | {flag: "disable"})
+    for name in ("cpp", "executor", "triton"):
+        assert load_runtime(name, toolchain().target).limits(bundle.engine).max_input_len == 32
+    batches = [[ask(str(n), prompt=(5,) * n, count=1)] for n in (32, 33)]
+    answers = run("cpp", bundle, batches, tmp_path).answers
+    assert [answer.finish_reason for answer in answers] == ["length", "error"]
+
+
+def test_the_pytorch_backend_reads_rope_that_transformers_5_wrote(new_worker, tmp_path):
+    new_worker()
+    rope = {"rope_theta": None, "rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}
+    model = write_model(tmp_path / "model", **rope)
+    bundle = build_bundle(tmp_path / "bundle", model, flags=FLAGS)
+    assert outputs(run("pytorch", bundle, [[ask()]], tmp_path)) == {"base": expected(model)}
+
+
+def test_a_worker_that_cannot_compile_the_executor_says_so_beforehand(
+    new_worker, native_worker, use
+):
+    executor = load_runtime("executor", toolchain().target)
+    new_worker()
+    assert "CPLUS_INCLUDE_PATH" in executor.why_unavailable()
+    use(native_worker(NEW))
+    assert executor.why_unavailable() is None
 
 
 def test_more_adapters_than_the_cpp_runner_caches(new_worker, tiny_model, tmp_path):

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import logging
+import shutil
 import subprocess
 import sys
 
@@ -10,8 +11,10 @@ import pytest
 
 from enginesmith.engine.info import read_engine
 from enginesmith.errors import InputError, StageError
-from tests.support.models import write_model
+from tests.support.models import FIXTURES, write_model
 from tests.trtllm.support import NEW, OLD, build_job, toolchain
+
+AWQ_WIDTHS = {"hidden_size": 256, "intermediate_size": 256}  # two groups of 128
 
 
 @pytest.fixture
@@ -158,10 +161,11 @@ def test_the_stand_in_rejects_what_its_version_lacks(new_worker):
     ],
 )
 def test_quantization_goes_through_the_vendor_converter(
-    quantization, algorithm, calibrated, new_worker, tiny_model, tmp_path
+    quantization, algorithm, calibrated, new_worker, tmp_path
 ):
     worker, prompts = new_worker(), ('naïve "quotes"\nand a newline', "two")
-    job = build_job(tmp_path, tiny_model, calibration=prompts, tp_size=2, quantization=quantization)
+    model = write_model(tmp_path / "model", **AWQ_WIDTHS)
+    job = build_job(tmp_path, model, calibration=prompts, tp_size=2, quantization=quantization)
     toolchain().build(job)
     assert read_engine(job.out).quantization == algorithm
     assert worker.calls("convert")[0]["calibration"] == (list(prompts) if calibrated else None)
@@ -177,12 +181,22 @@ def test_the_converter_sees_no_code_no_telling_path_and_old_spellings(kind, new_
         "rope_theta": None,
         "rope_parameters": {"rope_type": "default", "rope_theta": 5e5},
     }
-    model = write_model(tmp_path / "from avila", **changes)
+    model = write_model(tmp_path / "from avila", **AWQ_WIDTHS, **changes)
     (model / "words.py").write_text("raise SystemExit")
     (model / "tokenizer_config.json").write_text('{"auto_map": {"AutoTokenizer": "words.Words"}}')
-    job = build_job(tmp_path / "vila job", model, quantization="int8_weight_only")
+    job = build_job(tmp_path / "vila job", model, quantization="int4_awq", calibration=("a",))
     config = json.loads((job.checkpoint_dir / "config.json").read_text())
     assert (config["rotary_base"], config["sliding_window"]) == (5e5, 16)
+
+
+def test_a_qwen_that_transformers_5_saved_calibrates_on_few_prompts(new_worker, tmp_path):
+    worker = new_worker()
+    model = shutil.copytree(FIXTURES / "models" / "qwen2", tmp_path / "model")
+    saved = {"tokenizer_class": "TokenizersBackend", "extra_special_tokens": ["<|im_start|>"]}
+    (model / "tokenizer_config.json").write_text(json.dumps(saved))
+    quantization = {"method": "int8_weight_only", "kv_cache": "int8"}
+    build_job(tmp_path / "job", model, calibration=("a", "b", "c"), quantization=quantization)
+    assert set(worker.calls("convert")[0]["calibration"]) == {"a", "b", "c"}
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Groups requests into the calls that TensorRT-LLM's runners take, and reads their results."""
 
 import json
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -87,10 +88,22 @@ def answer_from(request: Request, result: dict[str, Any]) -> Answer:
             error=f"The runtime shortened the answer from {request.max_new_tokens} tokens to "
             f"{len(output)}, because the request exceeds the engine's max_seq_len.",
         )
+    output = output[:-1] if stopped else output
     return Answer(
         id=request.id,
         prompt_ids=result["tokens"][:prompt_length],
-        output_ids=output[:-1] if stopped else output,
+        output_ids=output,
+        log_probs=_log_probs(result.get("log_probs", []), len(output)),
         finish_reason="end" if stopped or is_short else "length",
         seconds=result["seconds"],
     )
+
+
+def _log_probs(values: list[float | None], count: int) -> tuple[float | None, ...]:
+    """Return one value for each of `count` tokens, or none if the runtime's cannot be true.
+
+    All zeros are what a sampler gives that normalizes over the one token that greedy search keeps.
+    """
+    if len(values) < count or not any(values[:count]):
+        return ()
+    return tuple(v if v is not None and math.isfinite(v) else None for v in values[:count])

@@ -24,6 +24,7 @@ from enginesmith.toolchains.trtllm.explanations import last_lines
 
 SOURCE = SCRIPTS / "executor.cpp"
 _HEADER = "tensorrt_llm/executor/executor.h"
+_RELEASE_IMAGE_HEADERS = "/app/tensorrt_llm/include"  # not in NVIDIA's Triton image
 # The Executor's constructor takes a path, whose mangled name tells the two C++ ABIs apart.
 _NEW_ABI_SYMBOL = b"8ExecutorC1ERKNSt10filesystem7__cxx11"
 
@@ -32,14 +33,10 @@ def compile_command(installed: Installation) -> list[str]:
     """Refuses, naming what to install, where this worker could not compile the program."""
     compiler = find_compiler()
     listed = os.environ.get("CPLUS_INCLUDE_PATH", "").split(os.pathsep)
-    candidates = [
-        *filter(None, listed),
-        str(installed.package_dir / "include"),
-        "/app/tensorrt_llm/include",
-    ]
+    candidates = [*filter(None, listed), _RELEASE_IMAGE_HEADERS]
     if not (headers := next((Path(c) for c in candidates if Path(c, _HEADER).exists()), None)):
         raise InputError(
-            f"The executor runtime needs {_HEADER}, which this wheel lacks. Add cpp/include of "
+            f"The executor runtime needs {_HEADER}, which no wheel holds. Add cpp/include of "
             f"TensorRT-LLM's v{installed.version} source to CPLUS_INCLUDE_PATH."
         )
     dependencies = [
@@ -66,14 +63,15 @@ def compile_command(installed: Installation) -> list[str]:
     ]
 
 
-def compile_program(installed: Installation, log: Path) -> Path:
+def compile_program(installed: Installation) -> Path:
+    """Return the executor program, which is compiled once for each set of libraries."""
     command = compile_command(installed)
     key = key_of([command, SOURCE.read_text(), installed.libraries])
     program = load_settings().tools_dir / "executor" / key[:16] / "executor"
     program.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(program.with_suffix(".lock")):
         if not program.exists():
-            partial = program.with_suffix(".partial")
+            partial, log = program.with_suffix(".partial"), program.with_suffix(".log")
             outcome = run_process([*command, "-o", partial], log, timeout_seconds=900)
             if outcome.failure:
                 raise StageError(
@@ -105,9 +103,7 @@ def describe_libraries(loaded: Iterable[Path], installed: Installation) -> dict[
     return {"libraries": libraries, "foreign_libraries": foreign}
 
 
-def write_job(
-    path: Path, bundle: Bundle, batches: list[list[dict[str, Any]]], window: int | None
-) -> None:
+def write_job(path: Path, bundle: Bundle, batches: list[list[dict[str, Any]]]) -> None:
     """Numbers and words between spaces, in the order that `readJob` reads them."""
     from enginesmith.lora.packed import read_packed  # `doctor` loads this module without NumPy
 
@@ -117,7 +113,9 @@ def write_job(
     modules = len(engine.lora.modules) if engine.lora else 0
     # Room for every adapter at once, since their weights are sent only once.
     slots = max(1, len(bundle.adapters)) * layers * modules * rank
-    lines: list[list[Any]] = [[window or 0, int(engine.max_draft_len > 0), slots, rank]]
+    lines: list[list[Any]] = [[len(engine.window_pattern), *engine.window_pattern]]
+    speculates = engine.max_draft_len > 0  # which needs KV cache reuse, and gives no log-probs
+    lines.append([int(speculates), int(not speculates), slots, rank])
     lines.append([len(bundle.adapters)])
     for number, folder in enumerate(bundle.adapters.values()):
         packed = read_packed(folder)

@@ -1,5 +1,6 @@
 """TensorRT-LLM's runtimes. Each is a subprocess that appends one JSON line for each answer."""
 
+import shutil
 from abc import abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ from enginesmith.engine.info import EngineInfo, Limits
 from enginesmith.engine.runtime import Batch, Bundle, Recording, Runtime
 from enginesmith.errors import EnginesmithError, InputError
 from enginesmith.files import write_json
+from enginesmith.model.config import read_model
 from enginesmith.processes import run_process
 from enginesmith.toolchains.trtllm import native
 from enginesmith.toolchains.trtllm.calls import (
@@ -21,6 +23,7 @@ from enginesmith.toolchains.trtllm.environment import SCRIPTS, activated, find_p
 from enginesmith.toolchains.trtllm.explanations import explain, last_lines
 from enginesmith.toolchains.trtllm.launch import mpi_command
 from enginesmith.toolchains.trtllm.placeholder import write_placeholder
+from enginesmith.toolchains.trtllm.staging import stage_model
 from enginesmith.toolchains.trtllm.versions import series_of
 
 Rows = list[list[dict[str, Any]]]
@@ -31,10 +34,7 @@ class _Subprocess(Runtime):
         self.version = version
 
     def limits(self, engine: EngineInfo) -> Limits:
-        """The engine's max_input_len binds only ModelRunner, and a draft's room is not ours."""
-        length = engine.limits.max_seq_len - engine.max_draft_len
-        prompt = min(length - 1, engine.limits.max_num_tokens)
-        return engine.limits.model_copy(update={"max_input_len": prompt, "max_seq_len": length})
+        return engine.request_limits()
 
     @abstractmethod
     def command(self, bundle: Bundle, rows: Rows, workdir: Path) -> list[str]:
@@ -103,7 +103,9 @@ class CppRunner(_Subprocess):
                 "engine_dir": str(bundle.engine_dir.absolute()),
                 "lora_dirs": _peft_dirs(bundle, workdir),
                 "max_input_len": limits.max_input_len,
-                "attention_window": _attention_window(engine),
+                "attention_windows": engine.window_pattern,
+                # ModelRunnerCpp normalizes them over the top k, which makes a greedy one zero.
+                "log_probs": self.name == "python" and not engine.max_draft_len,
                 "reuse_kv_cache": engine.max_draft_len > 0,  # such an engine asserts without it
                 "calls": [
                     call
@@ -124,9 +126,11 @@ class PythonRunner(CppRunner):
     def doubts(self, engine: EngineInfo) -> list[str]:
         if not (engine.lora and engine.tp_size > 1 and series_of(self.version) >= (1, 1)):
             return []
+        verb = "does not" if series_of(self.version) >= (1, 2) else "may not"
         return [
-            f"ModelRunner in TensorRT-LLM {self.version} may not split an adapter's weights. If "
-            "python alone fails, remove it from validate.runtimes and serve with a C++ runtime."
+            f"The python runtime, ModelRunner, {verb} split an adapter's weights across ranks in "
+            f"TensorRT-LLM {self.version}, and then answers wrongly. Validate and serve with a "
+            "C++ runtime: cpp, executor or triton."
         ]
 
     def limits(self, engine: EngineInfo) -> Limits:
@@ -140,10 +144,18 @@ class NativeExecutor(_Subprocess):
 
     name = "executor"
 
+    def why_unavailable(self) -> str | None:
+        """Compile the program, which is kept for the run, and return why that failed."""
+        try:
+            native.compile_program(probe(self.version))
+        except EnginesmithError as error:
+            return str(error)
+        return None
+
     def command(self, bundle: Bundle, rows: Rows, workdir: Path) -> list[str]:
-        program = native.compile_program(probe(self.version), workdir / "executor-compile.log")
+        program = native.compile_program(probe(self.version))
         job = workdir / "executor-job.txt"
-        native.write_job(job, bundle, rows, _attention_window(bundle.engine))
+        native.write_job(job, bundle, rows)
         return mpi_command(bundle.engine.world_size, [program, bundle.engine_dir.absolute(), job])
 
     def environment(self) -> dict[str, str | None]:
@@ -168,10 +180,14 @@ class PytorchBackend(_Subprocess):
                 "a release alone or a model with merged adapters."
             )
         engine, job = bundle.engine, workdir / "pytorch-job.json"
+        staged = workdir / "pytorch-model"
+        shutil.rmtree(staged, ignore_errors=True)
+        stage_model(bundle.model_dir, staged, read_model(bundle.model_dir))
         write_json(
             job,
             {
-                "model_dir": str(bundle.model_dir.absolute()),
+                "model_dir": str(staged),
+                "log_probs": series_of(self.version) >= (1, 1),  # 1.0 has another format
                 "dtype": engine.dtype,
                 "tp_size": engine.tp_size,
                 "pp_size": engine.pp_size,
@@ -182,11 +198,6 @@ class PytorchBackend(_Subprocess):
             },
         )
         return [str(find_python(self.version)), str(SCRIPTS / "run_pytorch.py"), str(job)]
-
-
-def _attention_window(engine: EngineInfo) -> int | None:
-    window = engine.attention_window
-    return window if window and window < engine.limits.max_seq_len else None
 
 
 def _peft_dirs(bundle: Bundle, workdir: Path) -> list[str]:

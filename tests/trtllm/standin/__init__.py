@@ -39,7 +39,10 @@ class Worker:
     @property
     def env(self):
         """The variables that make a process this worker."""
-        return {"ENGINESMITH_TRTLLM_PYTHONS": json.dumps({self.version: str(self.python)})}
+        return {
+            "ENGINESMITH_TRTLLM_PYTHONS": json.dumps({self.version: str(self.python)}),
+            "CPLUS_INCLUDE_PATH": str(self.root / "source" / "include"),
+        }
 
     def calls(self, what):
         """What was asked of `build`, `convert`, `load`, `generate` or `enqueue`, oldest first."""
@@ -65,7 +68,7 @@ def install_worker(root, version="1.2.1", gpu="A100-80GB", gpu_count=2, native=F
     libs = worker.site / "tensorrt_llm" / "libs"
     libs.mkdir()
     if native:
-        shutil.copytree(HERE / "include", libs.with_name("include"))
+        shutil.copytree(HERE / "include", root / "source" / "include")  # no wheel has them
         compile_libraries(libs, worker, build=version)
     else:
         for name in ("libtensorrt_llm.so", "libnvinfer_plugin_tensorrt_llm.so"):

@@ -44,7 +44,8 @@ void send(std::FILE* out, Request const& request) {
 
 }  // namespace
 
-Executor::Executor(std::filesystem::path const& modelPath, ModelType, ExecutorConfig const& config) {
+Executor::Executor(std::filesystem::path const& modelPath, ModelType, ExecutorConfig const& config)
+    : normalize_(config.normalize_) {
     if (!std::getenv("STANDIN_PLUGINS_REGISTERED")) throw std::runtime_error("Cannot find plugin: GPTAttention");
     int down[2], up[2];
     if (pipe(down) || pipe(up)) throw std::runtime_error("pipe failed");
@@ -53,7 +54,8 @@ Executor::Executor(std::filesystem::path const& modelPath, ModelType, ExecutorCo
         dup2(down[0], 0);
         dup2(up[1], 3);
         execl(PYTHON, PYTHON, "-m", "tensorrt_llm._executor", modelPath.c_str(), BUILD, config.kvCache_.reuse_ ? "1" : "0",
-            std::to_string(config.kvCache_.window_).c_str(), std::to_string(config.peftCache_.slots_).c_str(), nullptr);
+            list(config.kvCache_.windows_.data(), config.kvCache_.windows_.size()).c_str(),
+            std::to_string(config.peftCache_.slots_).c_str(), nullptr);
         _exit(127);
     }
     close(down[0]);
@@ -100,7 +102,11 @@ std::vector<IdType> Executor::enqueueRequests(std::vector<Request> const& reques
             auto const why = reason == "LENGTH" ? FinishReason::kLENGTH
                 : reason == "END_ID"            ? FinishReason::kEND_ID
                                                 : FinishReason::kSTOP_WORDS;
-            response.result_ = Result{{tokens}, {why}};
+            response.result_ = Result{{tokens}, {why}, {}};
+            std::istringstream values(readReply());
+            std::vector<float> logProbs;
+            for (float value; values >> value;) logProbs.push_back(normalize_ ? 0 : value);
+            if (request.output_.returnLogProbs) response.result_->logProbs.emplace(1, logProbs);
         }
         ready_.push_back(response);
         ids.push_back(lastId_);

@@ -5,6 +5,7 @@
 #include "tensorrt_llm/plugins/api/tllmPlugin.h"
 
 #include <chrono>
+#include <cmath>
 #include <cstdint>
 #include <cstdlib>
 #include <fstream>
@@ -39,7 +40,8 @@ struct Query {
 };
 
 struct Job {
-    int attentionWindow, reuseKvCache, loraSlots, maxLoraRank;
+    std::vector<std::int32_t> attentionWindows;
+    int reuseKvCache, logProbs, loraSlots, maxLoraRank;
     std::vector<Adapter> adapters;
     std::vector<std::vector<Query>> batches;
 };
@@ -73,7 +75,7 @@ Adapter readAdapter(std::istream& in) {
 
 Job readJob(char const* path) {
     std::ifstream in(path);
-    Job job{take<int>(in), take<int>(in), take<int>(in), take<int>(in), {}, {}};
+    Job job{takeNumbers(in, take<std::size_t>(in)), take<int>(in), take<int>(in), take<int>(in), take<int>(in), {}, {}};
     for (int left = take<int>(in); left > 0; --left) job.adapters.push_back(readAdapter(in));
     job.batches.resize(take<std::size_t>(in));
     for (auto& batch : job.batches) {
@@ -115,25 +117,29 @@ void reportLibraries(std::ostream& results) {
 tle::ExecutorConfig configure(Job const& job) {
     tle::KvCacheConfig kvCache;
     kvCache.setEnableBlockReuse(job.reuseKvCache != 0);
-    if (job.attentionWindow > 0) kvCache.setMaxAttentionWindowVec({job.attentionWindow});
+    if (!job.attentionWindows.empty()) kvCache.setMaxAttentionWindowVec(job.attentionWindows);
     tle::ExecutorConfig config(1);
     config.setKvCacheConfig(kvCache);
     config.setEnableChunkedContext(false);
+    config.setNormalizeLogProbs(false);  // over the top k, a greedy choice would always get zero
     if (job.loraSlots > 0) {
         config.setPeftCacheConfig(tle::PeftCacheConfig(job.loraSlots, job.loraSlots, 8, job.maxLoraRank));
     }
     return config;
 }
 
-tle::Request makeRequest(Query const& query, std::vector<Adapter>& adapters) {
+tle::Request makeRequest(Query const& query, Job& job) {
     tle::Request request(query.prompt, query.maxNewTokens, false, tle::SamplingConfig(1, 1));
+    tle::OutputConfig output;
+    output.returnLogProbs = job.logProbs != 0;
+    request.setOutputConfig(output);
     if (query.endId >= 0) request.setEndId(query.endId);
     std::list<tle::VecTokens> stopWords;
     for (auto id : query.stopIds) stopWords.push_back({id});
     if (!stopWords.empty()) request.setStopWords(stopWords);
     if (query.adapter < 0) return request;
 
-    auto& adapter = adapters.at(query.adapter);
+    auto& adapter = job.adapters.at(query.adapter);
     if (adapter.sent) {
         request.setLoraConfig(tle::LoraConfig(query.adapter));
     } else {
@@ -145,10 +151,18 @@ tle::Request makeRequest(Query const& query, std::vector<Adapter>& adapters) {
     return request;
 }
 
-void runBatch(tle::Executor& executor, std::vector<Query> const& batch, std::vector<Adapter>& adapters,
-    std::ostream& results) {
+void writeLogProbs(std::vector<float> const& values, std::ostream& results) {
+    results << ", \"log_probs\": [";
+    for (std::size_t i = 0; i < values.size(); ++i) {
+        results << (i ? "," : "");
+        std::isfinite(values[i]) ? results << values[i] : results << "null";
+    }
+    results << "]";
+}
+
+void runBatch(tle::Executor& executor, std::vector<Query> const& batch, Job& job, std::ostream& results) {
     std::vector<tle::Request> requests;
-    for (auto const& query : batch) requests.push_back(makeRequest(query, adapters));
+    for (auto const& query : batch) requests.push_back(makeRequest(query, job));
     auto const submitted = Clock::now();
     auto const ids = executor.enqueueRequests(requests);
     std::map<tle::IdType, Query const*> waiting;
@@ -162,13 +176,14 @@ void runBatch(tle::Executor& executor, std::vector<Query> const& batch, std::vec
             results << "{\"index\": " << query.index << ", \"seconds\": " << secondsSince(submitted);
             if (response.hasError()) {
                 // A refused request may not have left its weights in the cache.
-                if (query.adapter >= 0) adapters.at(query.adapter).sent = false;
+                if (query.adapter >= 0) job.adapters.at(query.adapter).sent = false;
                 results << ", \"error\": " << jsonString(response.getErrorMsg()) << "}" << std::endl;
                 continue;
             }
             auto const& result = response.getResult();
             auto const& tokens = result.outputTokenIds.at(0);
             bool const hitLength = result.finishReasons.at(0) == tle::FinishReason::kLENGTH;
+            if (result.logProbs && !result.logProbs->empty()) writeLogProbs(result.logProbs->at(0), results);
             results << ", \"hit_length\": " << (hitLength ? "true" : "false") << ", \"tokens\": [";
             for (std::size_t i = 0; i < tokens.size(); ++i) results << (i ? "," : "") << tokens[i];
             results << "]}" << std::endl;
@@ -186,7 +201,7 @@ void run(char const* engineDir, char const* jobPath, char const* resultsPath) {
     tle::Executor executor(engineDir, tle::ModelType::kDECODER_ONLY, configure(job));
     if (!executor.canEnqueueRequests()) return;  // the destructor serves until rank 0 is done
     auto const began = Clock::now();
-    for (auto const& batch : job.batches) runBatch(executor, batch, job.adapters, results);
+    for (auto const& batch : job.batches) runBatch(executor, batch, job, results);
     results << "{\"total_seconds\": " << secondsSince(began) << "}" << std::endl;
 }
 

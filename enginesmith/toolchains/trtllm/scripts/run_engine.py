@@ -18,17 +18,16 @@ def load(job: dict[str, Any], rank: int) -> Any:
     common = {"rank": rank, "lora_dir": job["lora_dirs"] or None}
     if job["runner"] == "python":
         return ModelRunner.from_dir(job["engine_dir"], **common)
-    window = job["attention_window"]
     return ModelRunnerCpp.from_dir(
         job["engine_dir"],
         **common,
         max_input_len=job["max_input_len"],
-        max_attention_window_size=[window] if window else None,
+        max_attention_window_size=job["attention_windows"] or None,
         kv_cache_enable_block_reuse=job["reuse_kv_cache"],
     )
 
 
-def generate(runner: Any, job: dict[str, Any], call: list[dict[str, Any]]) -> list[list[int]]:
+def generate(runner: Any, job: dict[str, Any], call: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Each request's prompt and output, without padding. Only rank 0 is sure to get them."""
     import torch
 
@@ -37,8 +36,10 @@ def generate(runner: Any, job: dict[str, Any], call: list[dict[str, Any]]) -> li
         options["lora_uids"] = [str(request["adapter"]) for request in call]
     if call[0]["stop_ids"]:
         options["stop_words_list"] = [[[id_] for id_ in request["stop_ids"]] for request in call]
-    if job["runner"] == "python" and job["attention_window"]:
-        options["max_attention_window_size"] = job["attention_window"]
+    if job["runner"] == "python" and job["attention_windows"]:
+        options["max_attention_window_size"] = job["attention_windows"]
+    if job["log_probs"]:
+        options["output_log_probs"] = True
     with torch.no_grad():
         outputs = runner.generate(
             [torch.tensor(request["prompt_ids"], dtype=torch.int32) for request in call],
@@ -54,8 +55,13 @@ def generate(runner: Any, job: dict[str, Any], call: list[dict[str, Any]]) -> li
         )
     if "output_ids" not in (outputs or ()):
         return []
-    lengths = outputs["sequence_lengths"].tolist()
-    return [outputs["output_ids"][i][0][:n].tolist() for i, (n,) in enumerate(lengths)]
+    results = []
+    for i, (length,) in enumerate(outputs["sequence_lengths"].tolist()):
+        results.append({"tokens": outputs["output_ids"][i][0][:length].tolist()})
+        if job["log_probs"]:  # ModelRunner stores them by position in the whole sequence
+            start = len(call[i]["prompt_ids"])
+            results[i]["log_probs"] = outputs["log_probs"][i][0][start:length].tolist()
+    return results
 
 
 def run(job: dict[str, Any], results_path: str) -> None:
@@ -69,7 +75,7 @@ def run(job: dict[str, Any], results_path: str) -> None:
             submitted = time.perf_counter()
             outcomes: list[dict[str, Any]]
             try:
-                outcomes = [{"tokens": tokens} for tokens in generate(runner, job, call)]
+                outcomes = generate(runner, job, call)
             except RuntimeError as error:
                 # ModelRunner's ranks work in step, so it survives only what they all refuse.
                 if job["runner"] == "python" and "exceeds the engine" not in str(error):

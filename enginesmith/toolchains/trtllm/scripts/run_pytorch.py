@@ -48,6 +48,7 @@ def generate(llm: Any, job: dict[str, Any], batch: list[dict[str, Any]]) -> list
             pad_id=max(request["end_id"], 0),
             stop_token_ids=request["stop_ids"] or None,
             detokenize=False,
+            logprobs=1 if job["log_probs"] else None,
         )
 
     def adapter(number: int) -> Any:
@@ -63,9 +64,16 @@ def generate(llm: Any, job: dict[str, Any], batch: list[dict[str, Any]]) -> list
         {
             "tokens": [*output.prompt_token_ids, *output.outputs[0].token_ids],
             "hit_length": output.outputs[0].finish_reason == "length",
+            "log_probs": chosen_log_probs(output.outputs[0]),
         }
         for output in outputs
     ]
+
+
+def chosen_log_probs(completion: Any) -> list[float | None]:
+    """The backend gives, for each step, a mapping from the likeliest ids to their values."""
+    steps = zip(completion.token_ids, completion.logprobs or (), strict=False)
+    return [step[id_].logprob if id_ in step else None for id_, step in steps]
 
 
 def run(job: dict[str, Any], results_path: str) -> None:

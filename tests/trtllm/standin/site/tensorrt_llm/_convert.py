@@ -13,7 +13,8 @@ from tensorrt_llm._model import check
 from tensorrt_llm.models.modeling_utils import QuantConfig
 from tensorrt_llm.quantization import QuantAlgo
 
-_ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM", "Phi3ForCausalLM")
+_WEIGHT_ONLY = (QuantAlgo.W8A16, QuantAlgo.W4A16)
+_ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM", "Phi3ForCausalLM", "Qwen2ForCausalLM")
 
 
 @dataclass(kw_only=True)
@@ -25,8 +26,15 @@ class Mapping:
 
 
 def _calibrates(quant_config):
-    weight_only = (None, QuantAlgo.W8A16, QuantAlgo.W4A16)
-    return quant_config.quant_algo not in weight_only or quant_config.kv_cache_quant_algo
+    return quant_config.quant_algo not in (None, *_WEIGHT_ONLY) or quant_config.kv_cache_quant_algo
+
+
+def _load_tokenizer(folder):
+    """Fails where transformers 4 does."""
+    config = json.loads(Path(folder, "tokenizer_config.json").read_text())
+    if (name := config.get("tokenizer_class")) == "TokenizersBackend":
+        raise ValueError(f"Tokenizer class {name} does not exist or is not currently imported.")
+    config.get("extra_special_tokens", {}).keys()
 
 
 class Converted:
@@ -35,6 +43,8 @@ class Converted:
         hf = json.loads(Path(folder, "config.json").read_text())
         code = [p for p in Path(folder).glob("*config.json") if "auto_map" in p.read_text()]
         assert not [*code, *Path(folder).glob("*.py")], "upstream would run the repository's code"
+        if hf["architectures"] == ["Phi3ForCausalLM"]:
+            check(quant_config.quant_algo not in _WEIGHT_ONLY, "Required but not provided tensors")
         self.mapping, self.algorithm, self.source = mapping, quant_config.quant_algo, {}
         for path in Path(folder).glob("*.safetensors"):
             self.source |= _arrays.load(path.read_bytes())
@@ -65,6 +75,9 @@ class Converted:
             hidden = self.config["hidden_size"]
             qkv = [fused[:hidden], *np.split(fused[hidden:], 2)]
             gate, up = np.split(get("mlp.gate_up_proj"), 2)
+        biases = [self.source.get(f"model.layers.{number}.self_attn.{p}_proj.bias") for p in "qkv"]
+        if biases[0] is not None:
+            yield "attention.qkv.bias", np.concatenate([self._share(bias) for bias in biases])
         yield "input_layernorm.weight", get("input_layernorm")
         yield "post_layernorm.weight", get("post_attention_layernorm")
         for name, matrix in {
@@ -111,7 +124,11 @@ class Converted:
         calib_batches=512,
     ):
         check(_calibrates(quant_config), "The quant_config does not require calibration")
+        _load_tokenizer(hf_model_dir)
         rows = Path(calib_dataset, "train.jsonl").read_text().splitlines()
+        is_qwen = "Qwen" in Path(hf_model_dir, "config.json").read_text()
+        if is_qwen and quant_config.quant_algo in _WEIGHT_ONLY:
+            rows, calib_batches = [rows[i] for i in range(512)], 512
         standin.record("convert", calibration=[json.loads(r)["text"] for r in rows][:calib_batches])
         for rank in range(mapping.world_size):
             shard = Mapping(**vars(mapping) | {"rank": rank})
@@ -124,7 +141,9 @@ class AutoModelForCausalLM:
         check("vila" not in os.fspath(hf_model_or_dir), "mistook the model for a VILA")
         name = json.loads(Path(hf_model_or_dir, "config.json").read_text())["architectures"][0]
         if name not in _ARCHITECTURES:
-            raise NotImplementedError(f"The architecture {name} is not supported in TRT-LLM yet")
+            raise NotImplementedError(
+                f"The given huggingface model architecture {name} is not supported in TRT-LLM yet"
+            )
         return Converted
 
     @staticmethod

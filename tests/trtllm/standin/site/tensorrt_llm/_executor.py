@@ -28,18 +28,28 @@ class Executor:
         check(self.room, "Not enough space allocated to host LoRA cache to hold 1 max sized LoRA")
 
     def run(self, prompt, count, end_id, stop_words, task=None, weights=None, config=None):
-        """Returns the prompt and output, and the reason."""
+        """Returns the prompt and output, the reason, and the log-probabilities."""
         longest = min(self.build["max_seq_len"] - 1, self.build["max_num_tokens"])
-        check(len(prompt) <= longest, f"Prompt length exceeds maximum input length ({longest})")
+        plugins = self.build["plugin_config"]
+        if not (plugins["context_fmha"] and plugins["remove_input_padding"]):
+            longest = self.build["max_input_len"]
+        check(
+            len(prompt) <= longest,
+            f"Prompt length ({len(prompt)}) exceeds maximum input length ({longest}). Set log "
+            "level to info and check TRTGptModel logs for how maximum input length is set",
+        )
         if weights is not None:
             shares = _lora.split_by_table(weights, config, self.model, self.build["lora_config"])
             self.tasks.pop(task, None)
             self.tasks = dict([*self.tasks.items(), (task, shares)][-self.room :])
-        check(task is None or task in self.tasks, f"LoRA task {task} not found in cache")
+        check(
+            task is None or task in self.tasks,
+            f"LoRA task {task} not found in cache. Please send LoRA weights with request",
+        )
         count = min(count, self.build["max_seq_len"] - len(prompt))  # silently
         lora = self.tasks.get(task)
-        output, reason = self.model.generate(prompt, count, end_id, stop_words, lora, self.window)
-        return prompt + output, reason
+        output, *rest = self.model.generate(prompt, count, end_id, stop_words, lora, self.window)
+        return prompt + output, *rest
 
 
 def _answer(executor, request):
@@ -52,15 +62,15 @@ def _answer(executor, request):
         weights = weights.reshape(request["rows"], -1)
         config = list(zip(*[iter(request["config"])] * 3, strict=True))
     asked = (request[field] for field in ("prompt", "count", "end_id", "stop_words", "task"))
-    tokens, reason = executor.run(*asked, weights, config)
-    return " ".join(map(str, [reason, *tokens]))
+    tokens, reason, log_probs = executor.run(*asked, weights, config)
+    return "\n".join(" ".join(map(str, line)) for line in ([reason, *tokens], log_probs))
 
 
 def serve(engine_dir, build, reuse, window, lora_slots):
     with os.fdopen(3, "w", buffering=1) as replies:
         try:
-            options = {"reuse": int(reuse), "window": int(window), "lora_slots": int(lora_slots)}
-            executor = Executor(engine_dir, build=build, **options)
+            options = {"reuse": int(reuse), "lora_slots": int(lora_slots)}
+            executor = Executor(engine_dir, build=build, window=json.loads(window), **options)
         except RuntimeError as error:
             sys.exit(print("ERROR", error, file=replies))
         standin.record("load", runner="executor", rank=tensorrt_llm.mpi_rank())

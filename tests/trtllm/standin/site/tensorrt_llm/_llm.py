@@ -21,6 +21,7 @@ class SamplingParams:
     pad_id: int | None = None
     stop_token_ids: list | None = None
     detokenize: bool = True
+    logprobs: int | None = None
 
 
 @dataclass(kw_only=True)
@@ -55,15 +56,18 @@ class LLM(AbstractContextManager):
         if len(prompt) > self.max_input_len:
             raise ValueError(f"The prompt length ({len(prompt)}) exceeds max_input_len")
         rows = adapter and _lora.read_peft(adapter.lora_path, self.lora_config.lora_target_modules)
-        ids, reason = self._model.generate(
+        ids, reason, log_probs = self._model.generate(
             prompt,
             min(sampling.max_tokens, self.max_seq_len - len(prompt)),
             sampling.end_id,
             [[id_] for id_ in sampling.stop_token_ids or ()],
             _lora.split_by_shapes(rows or [], 1),
         )
+        ids += [sampling.end_id] * (reason == "END_ID")
+        steps = zip(ids, log_probs, strict=True) if sampling.logprobs else ()
         output = SimpleNamespace(
-            token_ids=ids + [sampling.end_id] * (reason == "END_ID"),
+            token_ids=ids,
+            logprobs=[{id_: SimpleNamespace(logprob=value, rank=1)} for id_, value in steps],
             finish_reason="length" if reason == "LENGTH" else "stop",
         )
         return SimpleNamespace(prompt_token_ids=prompt, outputs=[output])

@@ -1,4 +1,4 @@
-"""The two ways in which TensorRT-LLM splits an adapter: (layer, rank) -> module -> (A, B)."""
+"""The ways in which TensorRT-LLM splits an adapter: (layer, rank) -> module -> (A, B)."""
 
 import json
 from collections import defaultdict
@@ -50,11 +50,23 @@ def _share(module, a, b, rank, tp):
 
 
 def split_by_shapes(rows, tp):
-    """As the Python runtime does."""
+    """As the Python runtime of 0.16 does."""
     shares = defaultdict(dict)
     for layer, module, a, b in rows:
         for rank in range(tp):
             shares[layer, rank][module] = _share(module, a, b, rank, tp)
+    return shares
+
+
+def read_from_start(rows, tp):
+    """As the Python runtime of 1.2 does: every rank reads its shapes from the whole matrices."""
+    shares = defaultdict(dict)
+    for layer, module, a, b in rows:
+        for rank in range(tp):
+            shares[layer, rank][module] = tuple(
+                whole.ravel()[: share.size].reshape(share.shape)
+                for whole, share in zip((a, b), _share(module, a, b, rank, tp), strict=True)
+            )
     return shares
 
 
@@ -76,7 +88,10 @@ def split_by_table(weights, config, model, lora_config):
     for row, (module_id, layer, r) in zip(weights, config, strict=True):
         module = BY_ID[module_id]
         inputs, outputs, read_in, read_out = sizes[module]
-        check(module in lora_config["lora_target_modules"], f"lora module {module} not enabled")
+        check(
+            module in lora_config["lora_target_modules"],
+            f"lora module {module} not enabled for this model",
+        )
         check(r * (inputs + outputs) <= len(row), f"lora_weights has to few values for {module}")
         check(r <= lora_config["max_lora_rank"], f"Invalid low_rank ({r})")
         a, b, _ = np.split(row, [r * inputs, r * (inputs + outputs)])

@@ -43,19 +43,24 @@ class Model:
         self.frequencies = config["rotary_base"] ** (-np.arange(0, self.head, 2) / self.head)
 
     def generate(self, prompt, count, end_id, stop_words=(), lora=None, window=None):
-        """Greedy. The end id is left out and a stop word kept. Returns the ids and the reason."""
-        cache, output, step, start = {}, [], list(prompt), 0
+        """Greedy. The end id is left out and a stop word kept.
+
+        Returns the ids, the reason, and the log-probability of every choice, also the end id's.
+        """
+        cache, output, log_probs, step, start = {}, [], [], list(prompt), 0
         while len(output) < count:
-            token = int(self._logits(step, start, cache, lora or {}, window).argmax())
+            logits = self._logits(step, start, cache, lora or {}, window)
+            token = int(logits.argmax())
+            log_probs.append(-float(np.log(np.exp(logits - logits[token]).sum())))
             if token == end_id:
-                return output, "END_ID"
+                return output, "END_ID", log_probs
             output.append(token)
             if any(output[-len(word) :] == list(word) for word in stop_words):
-                return output, "STOP_WORDS"
+                return output, "STOP_WORDS", log_probs
             step, start = [token], start + len(step)
-        return output, "LENGTH"
+        return output, "LENGTH", log_probs
 
-    def _logits(self, ids, start, cache, lora, window):
+    def _logits(self, ids, start, cache, lora, windows):
         positions = np.arange(start, start + len(ids))
         x = self.shards[0]["transformer.vocab_embedding.weight"][ids]
         for layer in range(self.config["num_hidden_layers"]):
@@ -64,6 +69,7 @@ class Model:
                 _Block(self.shards[stage * self.tp + rank], local, lora.get((layer, rank), {}))
                 for rank in range(self.tp)
             ]
+            window = windows and windows[layer % len(windows)]  # a shorter list repeats
             h = self._norm(x, blocks[0].get("input_layernorm.weight"))
             x = x + sum(
                 self._attend(block, h, positions, cache.setdefault((layer, rank), []), window)

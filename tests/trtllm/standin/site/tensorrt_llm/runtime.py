@@ -44,6 +44,7 @@ class _Runner:
         stop_words_list=None,
         return_dict=False,
         output_sequence_lengths=False,
+        output_log_probs=False,
     ):
         assert (top_k, temperature, num_beams) == (1, 1.0, 1), "the stand-in is only greedy"
         assert None not in (end_id, pad_id)
@@ -53,14 +54,17 @@ class _Runner:
         self._check_limits(prompts, max_new_tokens)
         standin.record("generate", size=len(prompts), rank=tensorrt_llm.mpi_rank())
         uids, stops = lora_uids or ["-1"] * len(prompts), stop_words_list or [[]] * len(prompts)
-        rows = [
+        results = [
             self._one(prompt, max_new_tokens, end_id, stop_words, uid)
             for prompt, stop_words, uid in zip(prompts, stops, uids, strict=True)
         ]
+        rows, log_probs = zip(*results, strict=True)
         padded = [[row + [end_id] * (self.build["max_seq_len"] - len(row))] for row in rows]
         outputs = {"output_ids": torch.tensor(padded, dtype=torch.int32)}
         if output_sequence_lengths:
             outputs["sequence_lengths"] = torch.tensor([[len(row)] for row in rows])
+        if output_log_probs:
+            outputs["log_probs"] = torch.tensor([[[*row, 0.0]] for row in log_probs])
         return outputs if return_dict else outputs["output_ids"]
 
     def _fail_if_told(self):
@@ -106,8 +110,12 @@ class ModelRunner(_Runner):
         return self._generate(batch_input_ids, **{"max_new_tokens": 20, **options})
 
     def _one(self, prompt, count, end_id, stop_words, uid):
-        lora = uid != "-1" and _lora.split_by_shapes(self.adapters[uid], self.model.tp)
-        return prompt + self.model.generate(prompt, count, end_id, stop_words, lora, self.window)[0]
+        split = _lora.split_by_shapes if standin.IS_OLD else _lora.read_from_start
+        lora = uid != "-1" and split(self.adapters[uid], self.model.tp)
+        ids, _, log_probs = self.model.generate(
+            prompt, count, end_id, stop_words, lora, self.window
+        )
+        return prompt + ids, [0.0] * len(prompt) + log_probs
 
 
 class ModelRunnerCpp(_Runner):
@@ -123,9 +131,11 @@ class ModelRunnerCpp(_Runner):
         kv_cache_enable_block_reuse=False,
     ):
         runner = cls()
-        (window,) = max_attention_window_size or [None]
         runner.session = Executor(
-            engine_dir, reuse=kv_cache_enable_block_reuse, window=window, lora_slots=0
+            engine_dir,
+            reuse=kv_cache_enable_block_reuse,
+            window=max_attention_window_size,
+            lora_slots=0,
         )
         runner._start("cpp", rank, runner.session.build, engine_dir, lora_dir)
         runner.max_input_len = max_input_len or runner.max_input_len
@@ -134,10 +144,11 @@ class ModelRunnerCpp(_Runner):
     def generate(self, batch_input_ids, **options):
         if tensorrt_llm.mpi_rank():
             return []
-        if len(set(options.get("lora_uids", ())) - {"-1"}) > 8:
-            raise RuntimeError("PEFT Cache is full")
+        if len(uids := sorted(set(options.get("lora_uids", ())) - {"-1"})) > 8:
+            raise RuntimeError(f"PEFT Cache is full. Could not store taskId={uids[-1]}")
         return self._generate(batch_input_ids, **{"max_new_tokens": 1, **options})
 
     def _one(self, prompt, count, end_id, stop_words, uid):
         lora = () if uid == "-1" else (int(uid), *_lora.pack(self.adapters[uid]))
-        return self.session.run(prompt, count, end_id, stop_words, *lora)[0]
+        ids, _, log_probs = self.session.run(prompt, count, end_id, stop_words, *lora)
+        return ids, [0.0] * len(log_probs)  # normalized over the one token that is kept

@@ -38,15 +38,21 @@ struct SamplingConfig {
     bool greedy_;
 };
 
+struct OutputConfig {
+    bool returnLogProbs = false;
+};
+
 struct Request {
     Request(VecTokens prompt, int maxTokens, bool streaming, SamplingConfig const& sampling)
         : prompt_(prompt), count_(maxTokens), supported_(!streaming && sampling.greedy_) {}
+    void setOutputConfig(OutputConfig const& config) { output_ = config; }
     void setEndId(int id) { endId_ = id; }
     void setStopWords(std::list<VecTokens> const& words) { stopWords_ = words; }
     void setLoraConfig(LoraConfig const& lora) { lora_ = lora; }
     VecTokens prompt_;
     int count_, endId_ = -1;
     bool supported_;
+    OutputConfig output_;
     std::list<VecTokens> stopWords_;
     std::optional<LoraConfig> lora_;
 };
@@ -54,6 +60,7 @@ struct Request {
 struct Result {
     std::vector<VecTokens> outputTokenIds;
     std::vector<FinishReason> finishReasons;
+    std::optional<std::vector<std::vector<float>>> logProbs;
 };
 
 struct Response {
@@ -68,9 +75,9 @@ struct Response {
 
 struct KvCacheConfig {
     void setEnableBlockReuse(bool reuse) { reuse_ = reuse; }
-    void setMaxAttentionWindowVec(std::vector<int> windows) { window_ = windows.at(0); }
+    void setMaxAttentionWindowVec(std::vector<int> windows) { windows_ = windows; }
     bool reuse_ = false;
-    int window_ = 0;
+    std::vector<int> windows_;
 };
 
 struct PeftCacheConfig {
@@ -83,6 +90,8 @@ struct ExecutorConfig {
     void setKvCacheConfig(KvCacheConfig const& config) { kvCache_ = config; }
     void setPeftCacheConfig(PeftCacheConfig const& config) { peftCache_ = config; }
     void setEnableChunkedContext(bool) {}
+    void setNormalizeLogProbs(bool normalize) { normalize_ = normalize; }
+    bool normalize_ = true;
     KvCacheConfig kvCache_;
     PeftCacheConfig peftCache_;
 };
@@ -99,6 +108,7 @@ private:
     std::string readReply();
     std::FILE *requests_, *replies_;
     std::vector<Response> ready_;
+    bool normalize_;
     IdType lastId_ = 100;
 };
 

@@ -66,8 +66,9 @@ def lora_config(args):
         first = json.loads(Path(args.lora_dir[0], "adapter_config.json").read_text())
         modules = [MODULES[name] for name in first["target_modules"]]
     assert modules, "lora_target_modules is empty."
-    if set(modules) & set(_QKV):
-        modules += [module for module in _QKV if module not in modules]
+    for trio in (_QKV, [f"cross_{module}" for module in _QKV]):
+        if set(modules) & set(trio):
+            modules += [module for module in trio if module not in modules]
     return {"lora_dir": baked, "lora_target_modules": modules, "max_lora_rank": args.max_lora_rank}
 
 
