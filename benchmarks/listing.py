@@ -18,11 +18,12 @@ from enginesmith.store import layout, open_store
 from tests.support.s3 import find_tool, make_bucket, minio_server
 
 RELEASES_PER_NAME = 10
-DETAILS = Details(target=Target(toolchain="tensorrt_llm", version="1.2.1", gpu="A100-80GB"))
+TARGET = Target(toolchain="tensorrt_llm", version="1.2.1", gpu="A100-80GB")
+DETAILS = Details(target=TARGET, recipe={"tp_size": 2})
 
 
 def fill(location: str, releases: int) -> None:
-    """Publish one name, and copy its catalog for the others: catalogs are all that `list` reads."""
+    """Publish one name, and copy what `list` reads or lists of it for the others."""
     registry = Registry(open_store(location))
     for number in range(RELEASES_PER_NAME):
         manifest = registry.publish("model-0", str(number), {}, DETAILS)
@@ -30,7 +31,10 @@ def fill(location: str, releases: int) -> None:
     catalog = registry.catalog("model-0")
     for number in range(1, releases // RELEASES_PER_NAME):
         copy = catalog.model_copy(update={"name": f"model-{number}"})
-        registry.backend.write(layout.catalog(copy.name), copy.encode())
+        for key in (layout.catalog(copy.name), layout.catalog_copy(copy.name)):
+            registry.backend.write(key, copy.encode())
+        for release in copy.releases:
+            registry.backend.write(layout.manifest(copy.name, release.id), b"")
 
 
 def time_listings(location: str, counts: list[int], rounds: int, settings: dict) -> dict:

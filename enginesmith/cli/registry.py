@@ -1,6 +1,7 @@
 """`enginesmith list`, `show`, `promote`, `rollback`, `revoke`, `verify` and `gc`."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -35,12 +36,20 @@ def list_releases(
     from enginesmith.registry import views
 
     registry = _open(store)
-    catalogs = registry.catalogs() if name is None else [registry.existing_catalog(name)]
+    catalogs, damaged = (
+        registry.catalogs() if name is None else ([registry.existing_catalog(name)], {})
+    )
     rows_of = views.history_of if history else views.releases_of
-    rows = [row for catalog in catalogs for row in rows_of(catalog)]
+    rows = [row for catalog in catalogs for row in rows_of(registry.with_tp_sizes(catalog))]
     table = views.history_text(rows) if history else views.releases_text(rows)
     nothing = [f"{registry.store.location} has no releases."]
-    _print(as_json, {"history" if history else "releases": rows}, table if catalogs else nothing)
+    document = {
+        "history" if history else "releases": rows,
+        **({"damaged": damaged} if damaged else {}),
+    }
+    _print(as_json, document, table if catalogs or damaged else nothing)
+    if damaged:
+        raise IntegrityError("\n".join(damaged.values()))
 
 
 @app.command()
@@ -154,31 +163,47 @@ def verify(
         typer.Argument(help="NAME@CHANNEL, NAME@RELEASE or all of NAME. Default: every name."),
     ] = None,
     repair: Annotated[
-        bool, typer.Option("--repair", help="Rebuild NAME's catalog if it is damaged or gone.")
+        bool,
+        typer.Option("--repair", help="Rebuild NAME's catalog if it is damaged, stale or gone."),
     ] = False,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Read releases through and check every byte. The next build remakes what is damaged."""
+    """Check every catalog and every byte. The next build remakes the files that are damaged."""
     from enginesmith.registry import verify as checks
-    from enginesmith.registry.references import short
+    from enginesmith.registry.references import Reference, short
     from enginesmith.registry.selection import select_all
+    from enginesmith.store.backend import AccessError
+    from enginesmith.store.documents import NewerFormatError
+    from enginesmith.store.mark import check_is_store
 
     registry = _open(store)
     if repair and release is None:
         raise InputError("Say which name to repair: `enginesmith verify NAME --repair`.")
-    repaired = repair and checks.repair_catalog(registry, str(release).partition("@")[0])
-    findings = list(checks.verify(registry, select_all(registry, release)))
-    lines = ["Rebuilt the catalog. Its channels are lost: promote to each."] if repaired else []
-    for finding in findings:
-        verdict = "DAMAGED" if finding.problems else "ok"
-        lines += [f"{finding.name}@{short(finding.release)}  {verdict}"]
-        lines += [f"  {problem}" for problem in finding.problems]
-    damaged = sum(bool(finding.problems) for finding in findings)
-    document = {"passed": not damaged, "repaired": repaired, "releases": [*map(asdict, findings)]}
-    _print(as_json, document, lines or [f"{registry.store.location} has no releases."])
+    with suppress(AccessError):  # a reader sees one name, and nothing else of the store
+        check_is_store(registry.backend)
+    names = registry.names() if release is None else [Reference.parse(release).name]
+    lines = checks.repair_catalog(registry, names[0]) if repair else []
+    repaired, wanted, catalogs = bool(lines), [], {}
+    for name in names:
+        if problems := checks.catalog_problems(registry, name):
+            catalogs[name] = problems
+            lines += [f"{name}  CATALOG DAMAGED", *(f"  {problem}" for problem in problems)]
+        with suppress(IntegrityError, NewerFormatError):  # already among the problems
+            if release or registry.catalog(name).releases:
+                wanted += select_all(registry, release or name)
+    checked = list(checks.verify(registry, wanted))
+    for each in checked:
+        lines += [f"{each.name}@{short(each.release)}  {'DAMAGED' if each.problems else 'ok'}"]
+        lines += [f"  {problem}" for problem in each.problems]
+    damaged = sum(bool(each.problems) for each in checked)
+    document = {"passed": not (damaged or catalogs), "repaired": repaired, "catalogs": catalogs}
+    nothing = [f"{registry.store.location} has no release to check."]
+    _print(as_json, {**document, "releases": [*map(asdict, checked)]}, lines or nothing)
+    if catalogs:
+        raise IntegrityError(" ".join(problems[0] for problems in catalogs.values()))
     if damaged:
-        raise IntegrityError(f"Damaged: {damaged} of {len(findings)}. Build the recipe again.")
+        raise IntegrityError(f"Damaged: {damaged} of {len(checked)}. Build the recipe again.")
 
 
 @app.command()
@@ -197,7 +222,9 @@ def gc(
     as_json: JsonOption = False,
 ) -> None:
     """Remove what no channel, rollback, running build or retention rule needs."""
-    from enginesmith.registry.gc import Retention, collect, find_garbage
+    from enginesmith.registry import views
+    from enginesmith.registry.garbage import Retention
+    from enginesmith.registry.gc import collect, find_garbage
     from enginesmith.store.disk import show_size
 
     registry, retention = _open(store), Retention(keep, keep_days)
@@ -206,16 +233,20 @@ def gc(
     else:
         garbage = collect(registry, retention, grace_seconds)
         registry.store.trim_work_area()
-    size = sum(entry.size for entry in garbage.entries)
     found = {
         "releases": garbage.releases,
         "records": sorted(garbage.records),
         "parts": sorted(garbage.parts),
     }
-    lines = [f"{kind[:-1]:8}{place}" for kind, places in found.items() for place in places]
+    items = views.garbage_items(garbage)
     counts = ", ".join(f"{len(places)} {kind}" for kind, places in found.items())
-    lines.append(f"{'Would remove' if dry_run else 'Removed'} {counts}: {show_size(size)}.")
-    _print(as_json, {"dry_run": dry_run, **found, "bytes": size}, lines)
+    lines = [
+        *views.garbage_text(items),
+        *(f"Leaving '{name}' alone. {why}" for name, why in garbage.left_alone.items()),
+        f"{'Would remove' if dry_run else 'Removed'} {counts}: {show_size(garbage.size)}.",
+    ]
+    document = {"dry_run": dry_run, **found, "bytes": garbage.size, "items": items}
+    _print(as_json, {**document, "left_alone": garbage.left_alone}, lines)
 
 
 def _open(store: str | None) -> "Registry":

@@ -11,8 +11,8 @@ from enginesmith import serving
 from enginesmith.doctor.findings import Finding, attempt, missing
 from enginesmith.errors import InputError
 from enginesmith.machine import Gpu, ToolchainName, installed_version, local_cpu_levels, local_gpus
+from enginesmith.registry.reader import Reader
 from enginesmith.settings import load_settings
-from enginesmith.store import layout
 from enginesmith.store.disk import show_size
 from enginesmith.store.locations import open_backend
 from enginesmith.toolchains.compiler import find_compiler
@@ -102,4 +102,7 @@ def _describe_folder(folder: Path) -> str:
 
 def _describe_store(location: str) -> str:
     backend = open_backend(location)
-    return f"{backend.location}; names published: {len(backend.folders(layout.NAMES))}"
+    published, damaged = Reader(backend).catalogs()
+    if damaged:
+        raise InputError(" ".join(damaged.values()))
+    return f"{backend.location}; names published: {len(published)}"

@@ -10,6 +10,7 @@ from enginesmith.fetching.destination import Destination
 from enginesmith.fetching.staging import finish, stage_files
 from enginesmith.fetching.targets import Machine, check_loads, choose
 from enginesmith.registry import Manifest
+from enginesmith.registry.catalog import Verdict
 from enginesmith.registry.reader import Reader
 from enginesmith.registry.references import Reference, short
 from enginesmith.store.disk import disk_errors, remove
@@ -70,13 +71,15 @@ def fetch(
             return _keep_stale(reference, here, destination, served_at, error)
 
 
-def _resolve(registry: Reader, reference: Reference, here: Machine) -> Manifest:
+def _resolve(
+    registry: Reader, reference: Reference, here: Machine
+) -> tuple[Manifest, Verdict | None]:
     catalog = registry.existing_catalog(reference.name)
     release = choose(reference, catalog.candidates(reference), here)
-    catalog.check_not_revoked(release)
+    registry.check_not_revoked(catalog, release)
     manifest = registry.manifest(reference.name, release.id)
     check_loads(manifest, here)
-    return manifest
+    return manifest, catalog.failure(release.id)
 
 
 def _fetch(
@@ -89,7 +92,14 @@ def _fetch(
 ) -> Fetched:
     _resolve(registry, reference, here)  # refuse before anything is written
     with dest.locked():
-        manifest = _resolve(registry, reference, here)  # the channel may have moved meanwhile
+        manifest, wrong = _resolve(registry, reference, here)  # the channel may have moved since
+        if wrong:
+            log.warning(
+                "warning: %s@%s was judged wrong after it was published: %s",
+                manifest.name,
+                short(manifest.id),
+                wrong.failure,
+            )
         try:
             moved = stage_files(manifest, dest, registry.backend, progress)
         except IntegrityError as error:

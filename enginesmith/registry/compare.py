@@ -29,7 +29,14 @@ def changes(
 
 
 def describe(path: tuple[str, ...], before: Any, after: Any) -> str:
+    """One change in full, such as "limits.max_batch_size 8 -> 16"."""
     return f"{'.'.join(path)} {_show(before)} -> {_show(after)}"
+
+
+def describe_briefly(path: tuple[str, ...], before: Any, after: Any) -> str | None:
+    """One change with its fractions cut to three digits; None if it is too small to show then."""
+    before, after = (float(f"{v:.3g}") if isinstance(v, float) else v for v in (before, after))
+    return None if before == after else describe(path, before, after)
 
 
 def _leaves(document: Mapping[str, Any], path: tuple[str, ...]) -> Iterator[tuple[str, ...]]:

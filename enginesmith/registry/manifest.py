@@ -75,6 +75,11 @@ class Manifest(Details, Document):
     def size(self) -> int:
         return sum(digest.size for _, digest in self.files().values())
 
+    @property
+    def tp_size(self) -> int | None:
+        """How many ranks the engine is split over, if the manifest has its recipe."""
+        return self.recipe.get("tp_size")
+
     def prefix(self, part: Part) -> str:
         return f"{layout.parts(self.name)}{part.id}/"
 

@@ -1,6 +1,6 @@
 """Reading the registry, which takes no more than a reader's credentials."""
 
-import hashlib
+import logging
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -8,60 +8,103 @@ from enginesmith.errors import InputError, IntegrityError, did_you_mean
 from enginesmith.machine import Target
 from enginesmith.registry.catalog import Catalog, Release, Revocation
 from enginesmith.registry.manifest import Manifest
+from enginesmith.registry.reconcile import (
+    Reconciled,
+    read_copy,
+    read_manifest,
+    read_revocation,
+    reconcile,
+)
 from enginesmith.store import layout
 from enginesmith.store.backend import AccessError, Backend, Blob
+from enginesmith.store.documents import NewerFormatError
 from enginesmith.store.records import Files
 from enginesmith.store.threads import in_parallel
 from enginesmith.values import check_name
 
+log = logging.getLogger(__name__)
+
 
 class Reader:
+    """Looks up names, releases and channels. It writes nothing, and works without listing."""
+
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
+        self._warned: set[str] = set()
 
     def catalog(self, name: str) -> Catalog:
-        """Empty for a name that has no release."""
-        return self._decode(name, self.backend.read(layout.catalog(check_name(name, "name"))))
+        """The name's true catalog, also where the stored one is stale. Empty for a new name."""
+        return self._with_warning(self.reconciled(name))
+
+    def reconciled(self, name: str) -> Reconciled:
+        """The name's true catalog, together with what the stored one lacks."""
+        try:
+            blob = self.backend.read(layout.catalog(check_name(name, "name")))
+        except AccessError:  # to a reader who may not list, also when it is gone
+            if not read_copy(self.backend, name):
+                raise
+            blob = None
+        return self._reconcile(name, blob)
+
+    def describe_staleness(self, found: Reconciled) -> str:
+        """Say what a stored catalog lacks, and how to repair it."""
+        name, more = found.catalog.name, len(found.lacked) - 4
+        return (
+            f"The catalog of '{name}' is lost or out of date: it lacks "
+            f"{', '.join(found.lacked[:4])}{f' and {more} more' if more > 0 else ''}. "
+            f"Run `enginesmith verify {name} --repair`."
+        )
 
     def existing_catalog(self, name: str) -> Catalog:
         catalog = self.catalog(name)
         if not catalog.releases:
             hint = ""
             with suppress(AccessError):
-                hint = did_you_mean(name, set(self.backend.folders(layout.NAMES)) - {name})
+                hint = did_you_mean(name, set(self.names()) - {name})
             raise InputError(
                 f"{self.backend.location} has no release of '{name}'. Check the name and --store."
                 + hint
             )
         return catalog
 
-    def catalogs(self) -> list[Catalog]:
-        def read(name: str) -> Catalog | None:
-            blob = self.backend.read(layout.catalog(name))
-            return self._decode(name, blob) if blob else None
+    def names(self) -> list[str]:
+        """Every name that has a folder, also one whose first build has published nothing yet."""
+        return [
+            name
+            for name in self.backend.folders(layout.NAMES)
+            if layout.is_document(layout.catalog(name))
+        ]
 
-        found = in_parallel(read, self.backend.folders(layout.NAMES))
-        return [catalog for catalog in found if catalog and catalog.releases]
+    def catalogs(self) -> tuple[list[Catalog], dict[str, str]]:
+        """The catalogs that list a release and, by name, why others could not be read."""
+        damaged = {}
+
+        def read(name: str) -> Catalog | None:
+            try:
+                return self.catalog(name)
+            except (IntegrityError, NewerFormatError) as error:
+                damaged[name] = str(error)
+                return None
+
+        found = in_parallel(read, self.names())
+        return [each for each in found if each and each.releases], dict(sorted(damaged.items()))
 
     def manifest(self, name: str, release_id: str) -> Manifest:
-        key = layout.manifest(name, release_id)
-        where = f"{self.backend.location}/{key}"
-        blob = self.backend.read(key)
-        if blob is None or hashlib.sha256(blob.data).hexdigest() != release_id:
-            raise IntegrityError(f"{where} is missing or does not match the release's id.")
-        manifest = Manifest.decode(blob.data, where)
-        if manifest.name != name:
-            raise IntegrityError(f"{where} is a release of '{manifest.name}'.")
-        return manifest
+        return read_manifest(self.backend, name, release_id)
+
+    def check_not_revoked(self, catalog: Catalog, release: Release) -> None:
+        """Refuse a revoked release. Its file is asked for by name, as a reader cannot list."""
+        if revocation := read_revocation(self.backend, catalog.name, release.id):
+            catalog.revoke(release.id, revocation)
+        catalog.check_not_revoked(catalog.release(release.id))
 
     def last(self, name: str) -> Manifest | None:
         releases = self.catalog(name).releases
-        return self._readable(name, releases[-1] if releases else None)
+        return self.readable(name, releases[-1].id) if releases else None
 
     def current(self, name: str, channel: str, target: Target) -> Manifest | None:
-        catalog = self.catalog(name)
-        pointer = catalog.pointer(channel, target)
-        return self._readable(name, catalog.release(pointer.release) if pointer else None)
+        pointer = self.catalog(name).pointer(channel, target)
+        return self.readable(name, pointer.release) if pointer else None
 
     def current_on_gpu(self, name: str, channel: str, target: Target) -> Manifest | None:
         """For this target, or else the channel's newest for its GPU, as before an upgrade."""
@@ -79,7 +122,7 @@ class Reader:
         if not any(release.revoked for release in releases):
             return None
         for release in reversed(releases):
-            manifest = self._readable(name, release)
+            manifest = self.readable(name, release.id)
             held = (
                 {folder: part.files for folder, part in manifest.parts.items()} if manifest else {}
             )
@@ -93,17 +136,43 @@ class Reader:
     def check_toolchain(self, name: str, toolchain: str) -> None:
         self.catalog(name).check_toolchain(toolchain)
 
-    def _readable(self, name: str, release: Release | None) -> Manifest | None:
+    def readable(self, name: str, release_id: str) -> Manifest | None:
+        """The release's manifest, unless it is missing or damaged."""
         with suppress(IntegrityError):
-            return self.manifest(name, release.id) if release else None
+            return self.manifest(name, release_id)
         return None
 
-    def _decode(self, name: str, blob: Blob | None) -> Catalog:
-        if blob is None:
-            return Catalog(name=name)
+    def with_tp_sizes(self, catalog: Catalog) -> Catalog:
+        """Fill in each release's TP from its manifest, where an early catalog does not hold it."""
+
+        def filled(release: Release) -> Release:
+            manifest = None if release.tp_size else self.readable(catalog.name, release.id)
+            return release.model_copy(update={"tp_size": manifest.tp_size}) if manifest else release
+
+        if not all(release.tp_size for release in catalog.releases):
+            catalog.releases[:] = in_parallel(filled, catalog.releases)
+        return catalog
+
+    def _with_warning(self, found: Reconciled) -> Catalog:
+        if found.lacked and found.catalog.name not in self._warned:
+            self._warned.add(found.catalog.name)
+            log.warning("%s Going on with what it should say.", self.describe_staleness(found))
+        return found.catalog
+
+    def _reconcile(self, name: str, blob: Blob | None) -> Reconciled:
+        key = layout.catalog(name)
+        where = f"{self.backend.location}/{key}"
+        repair = f"Run `enginesmith verify {name} --repair`."
         try:
-            return Catalog.decode(blob.data, f"{self.backend.location}/{layout.catalog(name)}")
+            stored = Catalog.decode(blob.data, where) if blob else Catalog(name=name)
         except IntegrityError as error:
-            raise IntegrityError(
-                f"{error} Restore it from a backup, or run `enginesmith verify {name} --repair`."
-            ) from None
+            raise IntegrityError(f"{error} {repair}") from None
+        if stored.name != name:
+            raise IntegrityError(f"{where} is the catalog of '{stored.name}'. {repair}")
+        found = reconcile(self.backend, stored)
+        if blob is None and found.manifests and not found.copy:
+            if blob := self.backend.read(key):  # the name's first release came just now
+                return self._reconcile(name, blob)
+            # Nothing says where its channels pointed, and a person should learn that.
+            raise IntegrityError(f"{where} is missing, though '{name}' has releases. {repair}")
+        return found

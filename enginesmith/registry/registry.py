@@ -1,22 +1,36 @@
 """Publishing releases, finding them, and moving channels."""
 
 import getpass
+import logging
 import socket
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from typing import TypeVar
 
-from enginesmith.errors import InputError, IntegrityError
+from enginesmith.errors import EnginesmithError, InputError, IntegrityError
+from enginesmith.hashing import key_of
 from enginesmith.redaction import redact, redact_document
-from enginesmith.registry.catalog import Action, Catalog, Move, Outcome, Release, Revocation
+from enginesmith.registry.catalog import (
+    Action,
+    Catalog,
+    Move,
+    Outcome,
+    Release,
+    Revocation,
+    Verdict,
+)
 from enginesmith.registry.manifest import Details, Manifest, Part
 from enginesmith.registry.reader import Reader
+from enginesmith.registry.reconcile import read_revocation
 from enginesmith.registry.references import check_channel, short
 from enginesmith.store import Record, Store, layout
-from enginesmith.store.backend import Blob
+from enginesmith.store.backend import Blob, ConflictError
 from enginesmith.store.documents import update
 from enginesmith.store.threads import in_parallel
 from enginesmith.values import check_name
+
+log = logging.getLogger(__name__)
 
 _PRIVATE_KINDS = ("source", "checkpoint", "upload")
 _Result = TypeVar("_Result")
@@ -30,7 +44,7 @@ class Registry(Reader):
     def find(self, name: str, release_key: str) -> Manifest | None:
         """The newest release with this key, if it is whole. A revoked one is returned too."""
         release = self.catalog(name).with_key(release_key)
-        manifest = self._readable(name, release)
+        manifest = self.readable(name, release.id) if release else None
         return (
             manifest
             if release and manifest and (release.revoked or self._whole(manifest))
@@ -50,8 +64,11 @@ class Registry(Reader):
         for record in parts.values():
             if record.kind in _PRIVATE_KINDS:
                 raise ValueError(f"a {record.kind} is never published")
-        self.check_toolchain(name, details.target.toolchain)
-        with self.store.pins():
+        catalog = self.catalog(name)
+        catalog.check_toolchain(details.target.toolchain)
+        previous = catalog.with_key(release_key) if replace else None
+        # Writing a manifest makes a release, so runs with one key take turns.
+        with self.store.pins(), self.store.lease("manifest", key_of([name, release_key])):
             shared = {
                 folder.strip("/"): Part(
                     id=self.store.parts.share(record, name).split("/")[-2], files=record.files
@@ -59,8 +76,8 @@ class Registry(Reader):
                 for folder, record in parts.items()
                 if record.files
             }
-            previous = self.catalog(name).with_key(release_key)
-            if not replace and (existing := self.find(name, release_key)):
+            existing = self.find(name, release_key)
+            if existing and not (previous and previous.id == existing.id):
                 return existing
             fields = details.model_dump(mode="json", include=set(Details.model_fields))
             for kind, key in sorted({(record.kind, record.key) for record in parts.values()}):
@@ -73,7 +90,7 @@ class Registry(Reader):
                 created_by=_user(),
                 parts=shared,
             )
-            return self._commit(Manifest.decode(draft.encode(), name), previous)
+            return self._commit(Manifest.decode(draft.encode(), name))
 
     def advance(
         self, name: str, channel: str, manifest: Manifest, *, started_at: datetime, scheduled: bool
@@ -118,35 +135,80 @@ class Registry(Reader):
             raise InputError("Give a --reason: it is what those who fetch the release will see.")
         revocation = Revocation(reason=redact(reason.strip()), at=self.store.now(), by=_user())
 
-        def mark(catalog: Catalog) -> Revocation:
-            release = catalog.release(release_id)
-            revoked = release.revoked or revocation
-            index = catalog.releases.index(release)
-            catalog.releases[index] = release.model_copy(update={"revoked": revoked})
-            return revoked
+        with self.store.pins():
+            release = self.existing_catalog(name).release(release_id)
+            self.store.prepare()
+            self.store.pin(layout.manifest(name, release.id))
+            # The file first: once it is there the release is revoked, whatever a catalog says.
+            with suppress(ConflictError):
+                data = (release.revoked or revocation).encode()
+                self.backend.swap(layout.revocation(name, release.id), data, None)
+            revoked = read_revocation(self.backend, name, release.id) or revocation
+            self.change(name, lambda catalog: catalog.revoke(release.id, revoked), expected=True)
+        return release.revoked or revoked
 
-        revoked = self.change(name, mark)
-        # A second copy, so that a catalog rebuilt after damage still blocks the release.
-        self.backend.write(layout.revocation(name, release_id), revoked.encode())
-        return revoked
+    def record_verdict(self, name: str, validation_key: str, failure: str | None) -> list[str]:
+        """Note that the gate has just judged these files: wrong, or for None, right.
 
-    def change(self, name: str, edit: Callable[[Catalog], _Result]) -> _Result:
-        """Apply `edit` to the name's catalog, again if someone else changed it meanwhile."""
+        Returns the ids of the name's releases that rest on this validation. No channel can move
+        to them while the last verdict is a failure.
+        """
+        catalog = self.catalog(name)
+        suspects = [r for r in catalog.releases if failure is not None or catalog.failure(r.id)]
+        manifests = in_parallel(lambda release: self.readable(name, release.id), suspects)
+        ids = [m.id for m in manifests if m and m.keys.get("validation") == validation_key]
+        verdict = Verdict(failure=failure and redact(failure), at=self.store.now(), by=_user())
+
+        def note(catalog: Catalog) -> None:
+            for release_id in ids:
+                if verdict not in (verdicts := catalog.verdicts.setdefault(release_id, [])):
+                    verdicts.append(verdict)
+
+        if ids:
+            self.change(name, note)
+        return ids
+
+    def change(
+        self, name: str, edit: Callable[[Catalog], _Result], *, expected: bool = False
+    ) -> _Result:
+        """Apply `edit` to the name's true catalog, again if someone else changed it meanwhile.
+
+        `expected` says that the caller has itself just written what the catalog lacks.
+        """
         results = []
 
         def edited(blob: Blob | None) -> Catalog:
-            catalog = self._decode(name, blob)
-            results.append(edit(catalog))
-            return catalog
+            found = self._reconcile(name, blob)
+            results.append(edit(found.catalog))
+            if found.lacked and not expected:
+                log.warning("Restoring to the catalog of '%s': %s.", name, ", ".join(found.lacked))
+            return found.catalog
 
-        update(self.backend, layout.catalog(check_name(name, "name")), edited)
+        self.store.prepare()
+        self.copy_catalog(update(self.backend, layout.catalog(check_name(name, "name")), edited))
         return results[-1]
+
+    def copy_catalog(self, catalog: Catalog) -> None:
+        """Update the catalog's second copy, which alone can restore channels and verdicts."""
+        key = layout.catalog_copy(catalog.name)
+
+        def merged(blob: Blob | None) -> Catalog:
+            copy = catalog.model_copy(deep=True)
+            if (stored := Catalog.salvage(blob, key)) and stored.name == catalog.name:
+                copy.absorb(stored)  # a later change may have been copied first
+            return copy
+
+        try:
+            update(self.backend, key, merged)
+        except EnginesmithError as error:
+            # The change itself is made, and must not be repeated. The next one is copied whole.
+            log.warning("Could not update the copy of the catalog: %s", error)
 
     def _sound(self, name: str, release_id: str) -> Release:
         """The release, if a channel may point at it."""
         catalog = self.existing_catalog(name)
         release = catalog.release(release_id)
-        catalog.check_not_revoked(release)
+        catalog.check_promotable(release)
         if not self._whole(self.manifest(name, release.id)):
             raise IntegrityError(
                 f"{name}@{short(release.id)} has missing or damaged files, so no channel may "
@@ -154,20 +216,20 @@ class Registry(Reader):
             )
         return release
 
-    def _commit(self, manifest: Manifest, replaces: Release | None) -> Manifest:
-        def add(catalog: Catalog) -> str:
-            catalog.check_toolchain(manifest.target.toolchain)
-            current = catalog.with_key(manifest.key)
-            if current and (replaces is None or current.id != replaces.id):
-                return current.id  # a concurrent run published this key first; gc takes ours
-            catalog.releases.append(Release.of(manifest))
-            return manifest.id
+    def _commit(self, manifest: Manifest) -> Manifest:
+        def add(catalog: Catalog) -> None:
+            others = [release for release in catalog.releases if release.id != manifest.id]
+            revoked = next((r.revoked for r in catalog.releases if r.id == manifest.id), None)
+            release = Release.of(manifest).model_copy(update={"revoked": revoked})
+            catalog.releases[:] = [*others, release]
 
+        # This also writes a new name's catalog, so that a manifest without one always means a loss.
+        self.change(manifest.name, lambda c: c.check_toolchain(manifest.target.toolchain))
         key = layout.manifest(manifest.name, manifest.id)
         self.store.pin(key)
         self.backend.write(key, manifest.encode())
-        winner = self.change(manifest.name, add)
-        return manifest if winner == manifest.id else self.manifest(manifest.name, winner)
+        self.change(manifest.name, add)
+        return manifest
 
     def _whole(self, manifest: Manifest) -> bool:
         prefixes = {manifest.prefix(part): part.files for part in manifest.parts.values()}

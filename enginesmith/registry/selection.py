@@ -35,13 +35,13 @@ def select_one(
     return catalog, chosen[0]
 
 
-def select_all(registry: Registry, text: str | None) -> list[tuple[str, str]]:
-    """Names and ids: a reference's releases, or all that are not revoked of one name or all."""
-    if text is not None and "@" in text:
+def select_all(registry: Registry, text: str) -> list[tuple[str, str]]:
+    """Names and ids: a reference's releases or, for a bare name, all that are not revoked."""
+    if "@" in text:
         catalog, chosen = select(registry, text)
         return [(catalog.name, release.id) for release in chosen]
-    catalogs = registry.catalogs() if text is None else [registry.existing_catalog(text)]
-    return [(c.name, release.id) for c in catalogs for release in c.releases if not release.revoked]
+    releases = registry.existing_catalog(text).releases
+    return [(text, release.id) for release in releases if not release.revoked]
 
 
 def _listed(releases: list[Release]) -> str:

@@ -1,14 +1,17 @@
-"""Releases as `list` and `show` present them: a JSON document, and the same as text."""
+"""Releases as `list`, `show` and `gc` present them: a JSON document, and the same as text."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import UTC, datetime
 from typing import Any
 
 from enginesmith.machine import Target
 from enginesmith.registry.catalog import Catalog
-from enginesmith.registry.compare import changes, describe
+from enginesmith.registry.compare import changes, describe, describe_briefly
+from enginesmith.registry.garbage import Garbage
 from enginesmith.registry.manifest import Manifest
 from enginesmith.registry.references import short
+from enginesmith.store.backend import Entry
 from enginesmith.store.disk import show_size
 
 Json = dict[str, Any]
@@ -25,6 +28,7 @@ _SECTIONS = (
     "keys",
 )
 _COMPARED = {"target", "inputs", *_SECTIONS} - {"keys"}
+_FLAGS = {"revoked": "REVOKED", "judged_wrong": "JUDGED WRONG"}
 
 
 def releases_of(catalog: Catalog) -> list[Json]:
@@ -35,6 +39,7 @@ def releases_of(catalog: Catalog) -> list[Json]:
             "name": catalog.name,
             "release": release.id,
             **release.model_dump(mode="json", exclude={"id"}),
+            "judged_wrong": _judged_wrong(catalog, release.id),
             "channels": channels.get(release.id, []),
         }
         for release in reversed(catalog.releases)
@@ -68,6 +73,7 @@ def provenance(catalog: Catalog, manifest: Manifest) -> Json:
         "release": manifest.id,
         "channels": catalog.channels_at().get(manifest.id, []),
         "revoked": revoked.model_dump(mode="json") if revoked else None,
+        "judged_wrong": _judged_wrong(catalog, manifest.id),
         "size": manifest.size,
         **manifest.model_dump(mode="json", exclude={"parts"}),
         "files": {
@@ -85,6 +91,7 @@ def comparison(old: Manifest, new: Manifest) -> Json:
         "old": f"{old.name}@{old.id}",
         "new": f"{new.name}@{new.id}",
         "differences": [describe(*change) for change in changes(details[0], details[1])],
+        "summary": _summary(details[0], details[1]),
         "files": {
             "added": sorted(after.keys() - before.keys()),
             "removed": sorted(before.keys() - after.keys()),
@@ -100,12 +107,13 @@ def releases_text(releases: Sequence[Json]) -> Iterator[str]:
             short(row["release"]),
             _time(row["created_at"]),
             str(Target(**row["target"])),
+            str(row["tp_size"] or "?"),
             show_size(row["size"]),
-            ", ".join([*row["channels"], *(["REVOKED"] if row["revoked"] else [])]),
+            ", ".join(row["channels"] + [word for key, word in _FLAGS.items() if row[key]]),
         ]
         for row in releases
     ]
-    return _table([["NAME", "RELEASE", "CREATED (UTC)", "TARGET", "SIZE", "CHANNELS"], *rows])
+    return _table([["NAME", "RELEASE", "CREATED (UTC)", "TARGET", "TP", "SIZE", "CHANNELS"], *rows])
 
 
 def history_text(moves: Sequence[Json]) -> Iterator[str]:
@@ -134,9 +142,14 @@ def provenance_text(shown: Json) -> Iterator[str]:
     ]
     if revoked := shown["revoked"]:
         facts.append(["REVOKED", f"{_time(revoked['at'])} by {revoked['by']}: {revoked['reason']}"])
+    if wrong := shown["judged_wrong"]:
+        facts.append(["JUDGED WRONG", f"{_time(wrong['at'])} by {wrong['by']}: {wrong['failure']}"])
     yield from _indented(_table(facts))
     for section in _SECTIONS:
-        yield from _section(section, _table(list(_flattened(shown[section] or {}))))
+        title = (
+            f"{section}, when it was published" if wrong and section == "validation" else section
+        )
+        yield from _section(title, _table(list(_flattened(shown[section] or {}))))
     yield from _section("stages", _timings(shown["timings"]))
     files = [[path, show_size(file["size"])] for path, file in sorted(shown["files"].items())]
     yield from _section("files", _table(files))
@@ -147,8 +160,71 @@ def comparison_text(compared: Json) -> Iterator[str]:
     yield f"{compared['old']} ->"
     yield compared["new"]
     files = [[how, path] for how, paths in compared["files"].items() for path in paths]
-    yield from _section("differences", compared["differences"] or ["none"])
+    yield from _section("differences", compared["summary"] or ["none"])
     yield from _section("files", _table(files or [["the same"]]))
+
+
+def garbage_items(garbage: Garbage) -> list[Json]:
+    """What gc removes, item by item: the releases, the parts by size, and the cache records."""
+    releases = [
+        _item("release", release, [entry])
+        for release, (_, entry) in zip(
+            garbage.releases, sorted(garbage.manifests.items()), strict=True
+        )
+    ]
+    parts: list[Json] = []
+    for prefix, entries in garbage.parts.items():
+        folder, name = prefix.split("/")[:2]
+        what = f"{garbage.kinds.get(prefix, 'unused')} files"
+        what += f" of {name}" if folder == "releases" else ""
+        largest = max(entries, key=lambda entry: entry.size).key.removeprefix(prefix)
+        more = f" and {len(entries) - 1} more" if len(entries) > 1 else ""
+        parts.append(_item(what, largest + more, entries) | {"prefix": prefix})
+    by_kind: dict[str, list[Entry]] = {}
+    for key, entry in sorted(garbage.records.items()):
+        by_kind.setdefault(key.split("/")[-2], []).append(entry)
+    records = [_item("cache records", f"{len(e)} of kind {kind}", e) for kind, e in by_kind.items()]
+    return [*releases, *sorted(parts, key=lambda part: -part["bytes"]), *records]
+
+
+def garbage_text(items: Sequence[Json]) -> Iterator[str]:
+    rows = [[i["what"], show_size(i["bytes"]), _time(i["written_at"]), i["which"]] for i in items]
+    return _table([["WHAT", "SIZE", "WRITTEN (UTC)", "WHICH"], *rows] if rows else [])
+
+
+def _item(what: str, which: str, entries: Sequence[Entry]) -> Json:
+    written = datetime.fromtimestamp(max(entry.modified for entry in entries), UTC)
+    size = sum(entry.size for entry in entries)
+    return {"what": what, "which": which, "bytes": size, "written_at": written.isoformat()}
+
+
+def _judged_wrong(catalog: Catalog, release_id: str) -> Json | None:
+    verdict = catalog.failure(release_id)
+    return verdict.model_dump(mode="json") if verdict else None
+
+
+def _summary(old: Json, new: Json) -> list[str]:
+    """The differences that a person would ask about, without the many that follow from them."""
+    lines = []
+    for name in sorted(old["adapters"].keys() | new["adapters"].keys()):
+        if name not in old["adapters"] or name not in new["adapters"]:
+            lines.append(f"adapter {name} {'added' if name in new['adapters'] else 'removed'}")
+        elif old["adapters"][name] != new["adapters"][name]:
+            lines.append(f"adapter {name} changed")
+    mentioned = old["adapters"].keys() ^ new["adapters"].keys()
+    in_validation = 0
+    for path, before, after in changes(old, new):
+        if path[0] == "validation" and path[-1] != "verdict":
+            in_validation += 1
+        elif not (path[0] == "adapters" or _is_of_adapter(path, mentioned)):
+            lines.append(describe_briefly(path, before, after) or "")
+    if in_validation:
+        lines.append(f"validation differs in {in_validation} details, which --json lists")
+    return list(filter(None, lines))
+
+
+def _is_of_adapter(path: tuple[str, ...], names: set[str]) -> bool:
+    return any(word.rpartition("/")[2].rpartition(" ")[2] in names for word in path[1:])
 
 
 def _timings(timings: Mapping[str, Json]) -> Iterator[str]:

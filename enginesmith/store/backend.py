@@ -23,6 +23,16 @@ class AccessError(InputError):
     """The store refuses this user."""
 
 
+class ExpiredError(InputError):
+    """The credentials have expired. Whoever issues them may have renewed them since."""
+
+
+class StoreFullError(StageError):
+    """The store's disk or quota takes no more."""
+
+    ADVICE = "Free some space, with `enginesmith gc`, and run again; finished work is kept."
+
+
 class MissingError(IntegrityError):
     """A stored file is not there, or is shorter than its record says."""
 
@@ -48,6 +58,8 @@ class Backend(ABC):
     """Keys are relative paths with `/`. Prefixes end in `/`. Every method is thread-safe."""
 
     location: str
+    address: str | None = None
+    """For a bucket, its location together with the server that holds it."""
 
     @abstractmethod
     def read(self, key: str) -> Blob | None: ...

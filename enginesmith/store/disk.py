@@ -31,6 +31,11 @@ _ADVICE = {
 }
 
 
+def is_full(error: OSError) -> bool:
+    """Whether the error says that a disk or a quota takes no more."""
+    return _ADVICE.get(error.errno or 0) is _FULL
+
+
 @contextmanager
 def disk_errors(place: Path | str) -> Iterator[None]:
     try:

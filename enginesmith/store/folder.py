@@ -21,8 +21,9 @@ from enginesmith.store.backend import (
     ConflictError,
     Entry,
     MissingError,
+    StoreFullError,
 )
-from enginesmith.store.disk import disk_errors, files_under
+from enginesmith.store.disk import disk_errors, files_under, is_full
 
 _LOCK_SECONDS = 60
 
@@ -107,7 +108,7 @@ class FolderBackend(Backend):
         self._link(self.local_path(source), destination)
 
     def drop_abandoned_uploads(self) -> None:
-        for path in files_under(self._incoming).values():
+        for path in self._incoming.glob("[0-9a-f]" * 32):
             with suppress(FileNotFoundError):
                 if self.now() - path.stat().st_ctime > ABANDONED_SECONDS:
                     path.unlink()
@@ -156,12 +157,20 @@ class FolderBackend(Backend):
     @contextmanager
     def _temporary(self) -> Iterator[Path]:
         with disk_errors(self._root):
-            self._incoming.mkdir(parents=True, exist_ok=True)
             path = self._incoming / uuid.uuid4().hex
             try:
+                self._incoming.mkdir(parents=True, exist_ok=True)
                 yield path
+            except OSError as error:
+                if not is_full(error):
+                    raise
+                # Not the error's own file name, which for a failed copy is the source's.
+                raise StoreFullError(
+                    f"The store {self._root} is full: {error.strerror}. {StoreFullError.ADVICE}"
+                ) from None
             finally:
-                path.unlink(missing_ok=True)
+                with suppress(OSError):
+                    path.unlink()
 
     def _place(self, staged: Path, key: str) -> None:
         path = self.local_path(key)

@@ -1,5 +1,8 @@
 """Where everything lies in a store. This is the stored format; docs/store.md draws it."""
 
+import re
+
+MARK = "enginesmith-store.json"
 NAMES = "releases/"
 RECORDS = "cache/records/"
 PRIVATE_PARTS = "cache/parts/"
@@ -8,9 +11,30 @@ LEASES = "leases/"
 PINS = "pins/"
 GC_LEASE = f"{LEASES}gc.json"
 
+_WORD, _DIGEST = "[A-Za-z0-9][A-Za-z0-9._-]*", "[0-9a-f]{64}"
+_DOCUMENT = re.compile(
+    rf"(?:{NAMES}[a-z0-9][a-z0-9._-]{{0,99}}/(?:catalog|(?:manifests|revocations)/{_DIGEST})"
+    rf"|(?:{RECORDS}|{LEASES}){_WORD}/{_WORD}|{LEASES}gc|{PINS}[0-9a-f]{{32}})\.json"
+)
+_OUR_PART = re.compile(rf".*/(?:{_DIGEST}|streamed-[0-9a-f]{{32}})/")
+
+
+def is_document(key: str) -> bool:
+    """Whether the key has the form of a catalog, manifest, revocation, record, lease or pin."""
+    return bool(_DOCUMENT.fullmatch(key))
+
+
+def is_our_part(prefix: str) -> bool:
+    """Whether a part's folder is named as enginesmith names them."""
+    return bool(_OUR_PART.fullmatch(prefix))
+
 
 def catalog(name: str) -> str:
     return f"{NAMES}{name}/catalog.json"
+
+
+def catalog_copy(name: str) -> str:
+    return f"{NAMES}{name}/catalog.copy.json"
 
 
 def manifests(name: str) -> str:
@@ -21,8 +45,12 @@ def manifest(name: str, release_id: str) -> str:
     return f"{manifests(name)}{release_id}.json"
 
 
+def revocations(name: str) -> str:
+    return f"{NAMES}{name}/revocations/"
+
+
 def revocation(name: str, release_id: str) -> str:
-    return f"{NAMES}{name}/revocations/{release_id}.json"
+    return f"{revocations(name)}{release_id}.json"
 
 
 def parts(name: str | None) -> str:
@@ -49,3 +77,7 @@ def record(kind: str, key: str) -> str:
 
 def lease(kind: str, key: str) -> str:
     return f"{LEASES}{kind}/{key}.json"
+
+
+def pin(token: str) -> str:
+    return f"{PINS}{token}.json"

@@ -43,6 +43,13 @@ def live_claim(backend: Backend, key: str, blob: Blob | None) -> Claim | None:
     return None
 
 
+def pinned(backend: Backend) -> set[str]:
+    """The places that live runs rely on."""
+    keys = (entry.key for entry in backend.entries(layout.PINS) if layout.is_document(entry.key))
+    claims = (live_claim(backend, key, backend.read(key)) for key in keys)
+    return {item for claim in claims if claim for item in claim.items}
+
+
 def _wait_until(ready: Callable[[], bool]) -> None:
     # At random, or waiters wake together and get in one a round.
     pause = wait_random_exponential(0.02, max=2, exp_base=1.5)
@@ -129,7 +136,7 @@ class Pins:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._key = f"{layout.PINS}{uuid.uuid4().hex}.json"
+        self._key = layout.pin(uuid.uuid4().hex)
         self._items: frozenset[str] = frozenset()
         self._safe: set[str] = set()
         self._writing = threading.Lock()

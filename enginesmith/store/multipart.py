@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from blake3 import blake3
 from botocore.exceptions import ClientError
@@ -17,11 +17,8 @@ from enginesmith.errors import EnginesmithError, StageError
 from enginesmith.hashing import CHUNK_BYTES, FileDigest
 from enginesmith.store.backend import check_unchanged
 from enginesmith.store.disk import show_size
-from enginesmith.store.s3 import s3_errors
+from enginesmith.store.s3 import Bucket
 from enginesmith.store.threads import in_parallel, retrying
-
-if TYPE_CHECKING:
-    from mypy_boto3_s3 import S3Client
 
 _MAX_PARTS = 10_000
 _COPY_PART_BYTES = 512 << 20
@@ -45,8 +42,7 @@ class _File:
 
 
 class Uploader:
-    def __init__(self, client: "S3Client", bucket: str) -> None:
-        self._client = client
+    def __init__(self, bucket: Bucket) -> None:
         self._bucket = bucket
         self._buffers = threading.local()
 
@@ -74,18 +70,20 @@ class Uploader:
             return {name: file.digest() for name, file in files.items()}
 
     def copy(self, source: str, destination: str, size: int) -> None:
-        origin: Any = {"Bucket": self._bucket, "Key": source}
+        origin: Any = {"Bucket": self._bucket.name, "Key": source}
         if size <= _COPY_PART_BYTES:
-            with s3_errors(self._url(source)):
-                self._client.copy_object(Bucket=self._bucket, Key=destination, CopySource=origin)
+            with self._bucket.errors(source):
+                self._bucket.client.copy_object(
+                    Bucket=self._bucket.name, Key=destination, CopySource=origin
+                )
             return
         parts: dict[int, Any] = {}
 
         def copy_part(start: int) -> None:
             number = start // _COPY_PART_BYTES + 1
             span = f"bytes={start}-{min(start + _COPY_PART_BYTES, size) - 1}"
-            with s3_errors(self._url(source)):
-                response = self._client.upload_part_copy(
+            with self._bucket.errors(source):
+                response = self._bucket.client.upload_part_copy(
                     **upload, PartNumber=number, CopySource=origin, CopySourceRange=span
                 )
             parts[number] = {"ETag": response["CopyPartResult"]["ETag"]}
@@ -101,15 +99,15 @@ class Uploader:
             file.digest()  # wrong bytes must not land under a name that promises others
         crc = base64.b64encode(zlib.crc32(data).to_bytes(4, "big")).decode()
         for attempt in retrying():
-            with attempt, s3_errors(self._url(file.key)):
+            with attempt, self._bucket.errors(file.key):
                 if file.upload:
-                    response = self._client.upload_part(
+                    response = self._bucket.client.upload_part(
                         **file.upload, PartNumber=number, Body=data, ChecksumCRC32=crc
                     )
                     file.parts[number] = {"ETag": response["ETag"], "ChecksumCRC32": crc}
                 else:
-                    self._client.put_object(
-                        Bucket=self._bucket, Key=file.key, Body=data, ChecksumCRC32=crc
+                    self._bucket.client.put_object(
+                        Bucket=self._bucket.name, Key=file.key, Body=data, ChecksumCRC32=crc
                     )
 
     def _read(self, file: _File, start: int) -> bytearray:
@@ -129,33 +127,35 @@ class Uploader:
         self, key: str, parts: dict[int, Any], **options: Any
     ) -> Iterator[dict[str, Any]]:
         """Completes with `parts` on success; otherwise aborts, as unfinished parts are billed."""
-        upload: dict[str, Any] = {"Bucket": self._bucket, "Key": key}
+        upload: dict[str, Any] = {"Bucket": self._bucket.name, "Key": key}
         mark = {"upload": uuid.uuid4().hex}
-        with s3_errors(self._url(key)):
-            started = self._client.create_multipart_upload(**upload, **options, Metadata=mark)
+        with self._bucket.errors(key):
+            started = self._bucket.client.create_multipart_upload(
+                **upload, **options, Metadata=mark
+            )
         upload["UploadId"] = started["UploadId"]
         try:
             yield upload
-            listed: Any = [{"PartNumber": number, **parts[number]} for number in sorted(parts)]
-            with s3_errors(self._url(key)):
-                try:
-                    self._client.complete_multipart_upload(
-                        **upload, MultipartUpload={"Parts": listed}
-                    )
-                except ClientError:
-                    # When the answer to a completion is lost, its retry finds no upload.
-                    if not self._has_mark(key, mark):
-                        raise
+            listed = [{"PartNumber": number, **parts[number]} for number in sorted(parts)]
+            retrying()(self._complete, upload, listed, mark)
         except BaseException:
-            with suppress(EnginesmithError), s3_errors(self._url(key)):
-                self._client.abort_multipart_upload(**upload)
+            with suppress(EnginesmithError), self._bucket.errors(key):
+                self._bucket.client.abort_multipart_upload(**upload)
             raise
+
+    def _complete(self, upload: dict[str, Any], parts: Any, mark: dict[str, str]) -> None:
+        with self._bucket.errors(upload["Key"]):
+            try:
+                self._bucket.client.complete_multipart_upload(
+                    **upload, MultipartUpload={"Parts": parts}
+                )
+            except ClientError:
+                # When the answer to a completion is lost, its retry finds no upload.
+                if not self._has_mark(upload["Key"], mark):
+                    raise
 
     def _has_mark(self, key: str, mark: dict[str, str]) -> bool:
         with suppress(ClientError):
-            found = self._client.head_object(Bucket=self._bucket, Key=key)["Metadata"]
+            found = self._bucket.client.head_object(Bucket=self._bucket.name, Key=key)["Metadata"]
             return {name.lower(): value for name, value in found.items()} == mark
         return False
-
-    def _url(self, key: str) -> str:
-        return f"s3://{self._bucket}/{key}"

@@ -8,7 +8,7 @@ from pathlib import Path
 from enginesmith.errors import InputError, IntegrityError, TransientError
 from enginesmith.hashing import FileDigest, digest_file, key_of
 from enginesmith.store import layout
-from enginesmith.store.backend import AccessError, Backend, check_unchanged
+from enginesmith.store.backend import AccessError, Backend, StoreFullError, check_unchanged
 from enginesmith.store.disk import copy_and_digest, files_under, remove
 from enginesmith.store.documents import Document
 from enginesmith.store.records import Record, check_relative, content_of
@@ -64,7 +64,11 @@ class Parts:
                 if path := self._backend.local_path(prefix + name):
                     self._work.forget(path)
         with suppress(AccessError):
-            self._seal(prefix, stamp, intact=not problems)
+            try:
+                self._seal(prefix, stamp, intact=not problems)
+            except StoreFullError:
+                if problems:  # with no seal, the next lookup reads the files itself
+                    self._backend.delete([layout.seal(prefix)])
         return problems
 
     def add(

@@ -1,12 +1,16 @@
 """An S3 client set up by the usual AWS settings, and its errors turned into ours."""
 
+import base64
+import hashlib
 import http.client
 import re
 import ssl
 import threading
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from contextlib import contextmanager, suppress
+from email.utils import parsedate_to_datetime
+from typing import TYPE_CHECKING, Any
 
 import boto3.session
 import botocore.loaders
@@ -17,7 +21,14 @@ from botocore.config import Config
 
 from enginesmith.errors import EnginesmithError, InputError, StageError, TransientError
 from enginesmith.redaction import redact
-from enginesmith.store.backend import THREADS, AccessError, ConflictError, MissingError
+from enginesmith.store.backend import (
+    THREADS,
+    AccessError,
+    ConflictError,
+    ExpiredError,
+    MissingError,
+    StoreFullError,
+)
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -30,12 +41,14 @@ _CONFLICTS = {"PreconditionFailed", "ConditionalRequestConflict"}
 _MISSING = {"NoSuchKey", "404", "InvalidRange"}
 _FULL = {"XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded"}
 _PASSING = {"RequestTimeout", "BadDigest", "IncompleteBody", "NoSuchUpload", "SlowDown"}
+# STS and KMS throttle with status 400. botocore calls STS in the middle of a request, to renew.
+_BUSY = re.compile(r"Throttl|TooManyRequests|RequestLimitExceeded|IDPCommunicationError")
+_EXPIRED = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired"}
 _BAD_SETTINGS = {
     "NoSuchBucket": "Create the bucket, or correct its name.",
     "InvalidBucketName": "Correct the bucket's name.",
     "InvalidAccessKeyId": "Check AWS_ACCESS_KEY_ID or AWS_PROFILE.",
     "SignatureDoesNotMatch": "Check AWS_SECRET_ACCESS_KEY.",
-    "ExpiredToken": "Renew the credentials.",
     "RequestTimeTooSkewed": "Set this machine's clock.",
     "NotImplemented": "The server must support conditional writes (If-Match, If-None-Match).",
 }
@@ -82,6 +95,48 @@ def s3_client() -> "S3Client":
         raise InputError(f"The AWS settings are not usable: {redact(str(error))}") from None
 
 
+class Bucket:
+    """A bucket and a client for it. When credentials expire, the client is made anew."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.clock_offset: float | None = None
+        """How far the server's clock is ahead of this machine's, by its last answer."""
+        self._connect()
+
+    @contextmanager
+    def errors(self, key: str) -> Iterator[None]:
+        """Raise what went wrong with the object as one of our errors."""
+        try:
+            with s3_errors(f"s3://{self.name}/{key}"):
+                yield
+        except ExpiredError:
+            # botocore renews roles itself, but never reads a credentials file twice.
+            with suppress(InputError):
+                self._connect()
+            raise
+
+    def _connect(self) -> None:
+        self.client = s3_client()
+        self.client.meta.events.register("after-call.s3", self._note_clock)
+        for operation in ("PutObject", "DeleteObjects"):
+            self.client.meta.events.register(f"before-call.s3.{operation}", _add_content_md5)
+
+    def _note_clock(self, http_response: Any, **_: Any) -> None:
+        with suppress(KeyError, ValueError):
+            stated = parsedate_to_datetime(http_response.headers["Date"])
+            self.clock_offset = stated.timestamp() + 0.5 - time.time()
+
+
+def _add_content_md5(params: dict[str, Any], **_: Any) -> None:
+    """Object Lock wants a checksum on every put, and older servers this one on bulk deletes."""
+    if "x-amz-checksum-crc32" not in params["headers"]:
+        body = params["body"]
+        data = body if isinstance(body, bytes) else body.getvalue()
+        digest = hashlib.md5(data, usedforsecurity=False).digest()
+        params["headers"]["Content-MD5"] = base64.b64encode(digest).decode()
+
+
 @contextmanager
 def s3_errors(url: str) -> Iterator[None]:
     """Raise what went wrong with `url` as one of our errors."""
@@ -93,6 +148,10 @@ def s3_errors(url: str) -> Iterator[None]:
         raise TransientError(
             f"Cannot reach {url}: {redact(str(error))}. Check the network and AWS_ENDPOINT_URL."
         ) from None
+    except RuntimeError as error:
+        if "credentials are still expired" not in str(error):  # botocore has no class for this
+            raise
+        raise ExpiredError(f"Cannot use {url}: {error} Renew the credentials.") from None
     except exceptions.BotoCoreError as error:
         raise InputError(
             f"Cannot use {url}: {redact(str(error))}. Set AWS_PROFILE, or AWS_ACCESS_KEY_ID and "
@@ -111,10 +170,12 @@ def _from_response(error: exceptions.ClientError, url: str) -> EnginesmithError 
         return MissingError(f"{url} is missing or cut short.")
     if code in _BAD_SETTINGS:
         return InputError(f"{said} {_BAD_SETTINGS[code]}")
+    if code in _EXPIRED:
+        return ExpiredError(f"{said} Renew the credentials.")
     if code in _FULL:
-        return StageError(f"{said} Free some space, with `enginesmith gc`, and run again.")
+        return StoreFullError(f"{said} {StoreFullError.ADVICE}")
+    if status >= 500 or status == 429 or code in _PASSING or _BUSY.search(code):
+        return TransientError(f"{said} Try again later.")
     if status in (401, 403):
         return AccessError(f"{said} Check the name, and that these credentials are granted it.")
-    if status >= 500 or status == 429 or code in _PASSING:
-        return TransientError(f"{said} Try again later.")
     return StageError(said)

@@ -16,6 +16,7 @@ from enginesmith.store.disk import disk_errors
 from enginesmith.store.documents import update
 from enginesmith.store.leases import Lease, Pins
 from enginesmith.store.locations import open_backend
+from enginesmith.store.mark import mark_store
 from enginesmith.store.parts import Parts
 from enginesmith.store.records import Made, Record
 from enginesmith.store.threads import retrying_through_outage
@@ -46,6 +47,13 @@ class Store:
         self._pin_users = 0
         self._pins: Pins | None = None
         self._in_use = ExitStack()
+        self._prepared = False
+
+    def prepare(self) -> None:
+        """Call before writing. It marks the location as a store, and refuses an unsafe one."""
+        if not self._prepared:
+            mark_store(self.backend)
+            self._prepared = True
 
     def now(self) -> datetime:
         """The time by the store's clock, which every machine shares."""
@@ -107,12 +115,14 @@ class Store:
             previous = retry(self._read, kind, key)
             if not replace and (record := retry(self._usable, previous)):
                 return record
+            retry(self.prepare)
             with reading or nullcontext():
                 record = self._new_record(kind, key, folder, made, name, previous)
             return self._commit(record, previous)
 
     def lease(self, kind: str, key: str) -> Lease:
         """A context that one holder at a time is in. Not re-entrant; `produce` takes it itself."""
+        self.prepare()
         return Lease(self.backend, layout.lease(*_checked(kind, key)))
 
     def materialize(self, record: Record) -> Path:
@@ -223,7 +233,7 @@ class Store:
         place = layout.record(record.kind, record.key)
         retry = retrying_through_outage()
         retry(self.pin, place)
-        return retry(update, self.backend, place, first_wins)
+        return retry(lambda: update(self.backend, place, first_wins))
 
     def _verified_folder(self, record: Record) -> Path:
         if record.files and (folder := self.backend.local_path(record.prefix)):

@@ -16,14 +16,14 @@ from tenacity import (
 )
 
 from enginesmith.errors import TransientError
-from enginesmith.store.backend import THREADS
+from enginesmith.store.backend import THREADS, ExpiredError
 
 log = logging.getLogger(__name__)
 
 OUTAGE_SECONDS = 300.0
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
-_MAY_PASS = retry_if_exception_type(TransientError)
+_MAY_PASS = retry_if_exception_type((TransientError, ExpiredError))
 
 
 def in_parallel(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:

@@ -1,5 +1,9 @@
+import json
+import sys
+
 import pytest
 
+from enginesmith.cli.app import main
 from enginesmith.registry import Registry
 from enginesmith.store import open_store
 
@@ -19,3 +23,23 @@ def store(folder_location):
 def local(store):
     """For rules that do not depend on the kind of store."""
     return Registry(store)
+
+
+@pytest.fixture
+def run(store, monkeypatch, capsys, tmp_path):
+    """The command, in this process: its standard output, or its standard error when it fails."""
+    monkeypatch.chdir(tmp_path)
+    for process_wide in ("logging.Logger.addHandler", "signal.signal", "gc.set_threshold"):
+        monkeypatch.setattr(process_wide, lambda *_: None)
+
+    def run(*arguments, expect=0):
+        monkeypatch.setattr(sys, "argv", ["enginesmith", *arguments, "--store", store.location])
+        with pytest.raises(SystemExit) as exited:
+            main()
+        output = capsys.readouterr()
+        assert exited.value.code == expect, output
+        if "--json" in arguments:
+            return json.loads(output.out)
+        return output.err if expect else output.out
+
+    return run

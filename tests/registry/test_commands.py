@@ -1,34 +1,12 @@
-import json
+import re
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
 
-from enginesmith.cli.app import main
 from enginesmith.store import open_store
 from tests.support.cli import enginesmith
-from tests.support.releases import H100, flip_a_byte, publish
-
-
-@pytest.fixture
-def run(store, monkeypatch, capsys, tmp_path):
-    """The command, in this process: its standard output, or its standard error when it fails."""
-    monkeypatch.chdir(tmp_path)
-    for process_wide in ("logging.Logger.addHandler", "signal.signal", "gc.set_threshold"):
-        monkeypatch.setattr(process_wide, lambda *_: None)
-
-    def run(*arguments, expect=0):
-        monkeypatch.setattr(sys, "argv", ["enginesmith", *arguments, "--store", store.location])
-        with pytest.raises(SystemExit) as exited:
-            main()
-        output = capsys.readouterr()
-        assert exited.value.code == expect, output
-        if "--json" in arguments:
-            return json.loads(output.out)
-        return output.err if expect else output.out
-
-    return run
+from tests.support.releases import H100, flip_a_byte, maker, publish
 
 
 def test_a_releases_life_from_the_command_line(store, run):
@@ -138,3 +116,60 @@ def test_a_store_written_in_format_1_stays_readable(store, run):
     run("fetch", "llama", "dest", "--gpu", "A100-80GB", "--toolchain-version", "1.2.1")
     assert Path("dest/adapters/support/weights.npy").read_text() == "one"
     assert publish(store, "two", channel=None).created_by == "ci@builder"  # found, not made again
+
+
+def test_list_shows_tp_also_from_a_catalog_that_does_not_hold_it(store, run):
+    for tp_size in (1, 2):
+        publish(store, str(tp_size), recipe={"tp_size": tp_size})
+    catalog = store.backend.local_path("releases/llama/catalog.json")
+    catalog.write_text(catalog.read_text().replace('"tp_size": 1', '"other": 1'))
+    header, *rows = run("list").splitlines()
+    assert [row[header.index(" TP ") + 1] for row in rows] == ["2", "1"]
+
+
+def test_a_dry_run_of_gc_says_what_each_thing_is_and_its_size(store, run):
+    store.produce("checkpoint", "k", maker({"rank0.safetensors": bytes(5000), "config.json": b""}))
+    publish(store, channel=None)
+    shown = run("gc", "--keep", "0", "--keep-days", "0", "--dry-run")
+    assert re.search(r"checkpoint files +5\.0 kB .* rank0\.safetensors and 1 more", shown)
+    assert re.search(r"engine files of llama +8 B .* rank0\.engine and 1 more", shown)
+
+
+def test_show_sums_up_an_added_adapter_in_a_line(store, run):
+    old = publish(store, "old", benchmark={"seconds": 1.23456, "tokens_per_second": 100.0001})
+    publish(
+        store,
+        "new",
+        adapters={"sales": {"key": "ab" * 32}},
+        inputs={"lora": {"sales": {"dtype": "float16", "converter": 1}}},
+        validation={"tolerance": {f"floor {n}": n / 7 for n in range(21)}},
+        benchmark={"seconds": 2.34567, "tokens_per_second": 100.0002},
+    )
+    shown = run("show", f"llama@{old.id}", "llama")
+    assert shown.split("differences\n")[1].split("\n\n")[0].splitlines() == [
+        "  adapter sales added",
+        "  benchmark.seconds 1.23 -> 2.35",
+        "  validation differs in 21 details, which --json lists",
+    ]
+
+
+def test_a_release_that_revalidation_found_wrong_is_marked_and_refused(local, run):
+    good, wrong, newest = (publish(local.store, k, keys={"validation": k}) for k in "abc")
+    assert local.record_verdict("llama", "b", "cpp repeats itself.") == [wrong.id]
+    assert "cpp repeats itself" in run("promote", f"llama@{wrong.id}", "prod", expect=2)
+    assert [wrong.id[:12] in row for row in run("list").splitlines() if "WRONG" in row] == [True]
+    assert "JUDGED WRONG" in run("show", f"llama@{wrong.id}")
+    assert local.rollback("llama", "latest", newest.id).id == good.id
+
+    assert local.record_verdict("llama", "a", None) == []
+    assert local.record_verdict("llama", "b", None) == [wrong.id]
+    run("promote", f"llama@{wrong.id}", "prod")
+    assert run("show", "llama@prod", "--json")["judged_wrong"] is None
+
+
+def test_doctor_does_not_count_a_name_whose_first_build_is_under_way(store):
+    from enginesmith.doctor.machine import _describe_store
+
+    store.produce("engine", "k", maker({"a": b"a"}), name="mistral")
+    publish(store)
+    assert _describe_store(store.location).endswith("names published: 1")

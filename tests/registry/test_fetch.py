@@ -305,3 +305,10 @@ def test_allow_stale_keeps_only_a_verified_copy_of_what_was_asked_for(
     write_files(dest, {"engine/rank0.engine": b"rotten"})
     with pytest.raises(TransientError, match="does not match its digest"):
         fetch(store, dest, allow_stale=True)
+
+
+def test_a_release_that_was_later_judged_wrong_is_fetched_with_a_warning(local, tmp_path, caplog):
+    publish(local.store, keys={"validation": "k"})
+    local.record_verdict("llama", "k", "cpp repeats itself.")
+    fetch(local.store, tmp_path / "dest")
+    assert "judged wrong after it was published: cpp repeats itself." in caplog.text

@@ -7,7 +7,8 @@ import pytest
 
 from enginesmith.errors import InputError, TransientError
 from enginesmith.registry import gc
-from enginesmith.registry.gc import Retention, collect, find_garbage
+from enginesmith.registry.garbage import Retention
+from enginesmith.registry.gc import collect, find_garbage
 from enginesmith.registry.verify import verify
 from enginesmith.store import Made, layout, open_store
 from enginesmith.store.leases import Lease
@@ -102,7 +103,7 @@ def test_a_release_that_gc_unlists_just_before_it_is_pinned_is_not_found(local, 
     manifest = publish(local.store, channel=None)
 
     def gc_comes_first(*_):
-        local.change("llama", lambda catalog: catalog.releases.clear())
+        local.change("llama", lambda catalog: catalog.collected.append(catalog.releases.pop().id))
 
     monkeypatch.setattr(local.store, "pin", gc_comes_first)
     assert local.find("llama", manifest.key) is None

@@ -49,7 +49,7 @@ def test_nothing_is_published_without_its_parts_or_with_a_checkpoint(local):
         local.publish("llama", "key", {"engine": engine}, Details(target=A100))
     with pytest.raises(ValueError, match="never published"):
         local.publish("llama", "key", {"engine": checkpoint}, Details(target=A100))
-    assert local.catalogs() == []
+    assert local.catalogs() == ([], {})
 
 
 def test_secrets_do_not_reach_a_manifest(local, monkeypatch):

@@ -7,7 +7,8 @@ import enginesmith
 from enginesmith.errors import InputError
 from enginesmith.hashing import CHUNK_BYTES
 from enginesmith.registry import Registry
-from enginesmith.registry.gc import Retention, collect
+from enginesmith.registry.garbage import Retention
+from enginesmith.registry.gc import collect
 from enginesmith.registry.verify import verify
 from enginesmith.store import open_store
 from enginesmith.store.s3 import s3_client, split_url
@@ -59,7 +60,9 @@ def test_a_reader_gets_one_names_releases_and_nothing_else(become, minio_locatio
         except ClientError:
             continue
         readable.add(key)
-    documents = {"releases/llama/catalog.json", f"releases/llama/manifests/{manifest.id}.json"}
+    documents = {
+        f"releases/llama/{n}.json" for n in ("catalog", "catalog.copy", f"manifests/{manifest.id}")
+    }
     assert readable == documents | {key for key, _ in manifest.files().values()}
 
 

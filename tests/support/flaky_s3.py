@@ -7,7 +7,14 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
-_ERRORS = {"busy": (503, "SlowDown"), "full": (507, "XMinioStorageFull")}
+_ERRORS = {
+    "busy": (503, "SlowDown"),
+    "full": (507, "XMinioStorageFull"),
+    "expired": (400, "ExpiredToken"),
+    "invalid": (400, "InvalidRequest"),
+    "denied": (403, "AccessDenied"),
+    "precondition": (412, "PreconditionFailed"),
+}
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -56,7 +63,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class FlakyS3(ThreadingHTTPServer):
-    """Set `fault` to a function from a request to busy, full, cut, garble, lose-answer or None."""
+    """Set `fault` to a function from a request to an error, cut, garble, lose-answer or None."""
 
     request_queue_size = 64
 

@@ -1,5 +1,6 @@
-"""S3 servers on loopback: real MinIO and moto. Each context manager yields the AWS settings."""
+"""MinIO, SeaweedFS and moto on loopback. Each context manager yields the AWS settings."""
 
+import json
 import logging
 import os
 import shutil
@@ -46,17 +47,63 @@ def minio_command(folder, port):
 def minio_server(folder, port=None):
     port = port or free_port()
     folder.mkdir(parents=True, exist_ok=True)
+    endpoint = f"http://127.0.0.1:{port}"
     command, environment = minio_command(folder, port)
-    with (folder / "minio.log").open("w") as log:
+    with _running(
+        command,
+        environment,
+        folder / "minio.log",
+        lambda: _answers(f"{endpoint}/minio/health/cluster"),
+    ):
+        yield {**SAFE_ENVIRONMENT, "AWS_ENDPOINT_URL": endpoint}
+
+
+@contextmanager
+def seaweedfs_server(folder):
+    keys = {
+        "accessKey": SAFE_ENVIRONMENT["AWS_ACCESS_KEY_ID"],
+        "secretKey": SAFE_ENVIRONMENT["AWS_SECRET_ACCESS_KEY"],
+    }
+    users = {"identities": [{"name": "test", "credentials": [keys], "actions": ["Admin"]}]}
+    (folder / "users.json").write_text(json.dumps(users))
+    ports = {
+        f"{service}.port{protocol}": free_port()
+        for service in ("master", "volume", "filer", "s3")
+        for protocol in ("", ".grpc")
+    }
+    options = ports | {
+        "ip": "127.0.0.1",
+        "ip.bind": "127.0.0.1",
+        "dir": folder,
+        "s3.config": folder / "users.json",
+        "s3.port.iceberg": 0,
+        "master.telemetry": "false",
+        "master.volumeSizeLimitMB": 256,
+        "volume.max": 2000,  # each bucket takes several
+        "volume.minFreeSpace": 0,
+    }
+    command = [find_tool("weed"), "server", "-s3", *(f"-{k}={v}" for k, v in options.items())]
+    endpoint = f"http://127.0.0.1:{ports['s3.port']}"
+    with _running(
+        command,
+        {**os.environ, **SAFE_ENVIRONMENT},
+        folder / "weed.log",
+        lambda: _answers(f"{endpoint}/healthz"),
+    ):
+        yield {**SAFE_ENVIRONMENT, "AWS_ENDPOINT_URL": endpoint}
+
+
+@contextmanager
+def _running(command, environment, log_path, is_ready):
+    with log_path.open("w") as log:
         process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
     try:
-        endpoint = f"http://127.0.0.1:{port}"
         deadline = time.monotonic() + 120
-        while not _answers(f"{endpoint}/minio/health/cluster"):
+        while not is_ready():
             if process.poll() is not None or time.monotonic() > deadline:
-                raise RuntimeError(f"MinIO did not start: {(folder / 'minio.log').read_text()}")
+                raise RuntimeError(f"{command[0]} did not start: {log_path.read_text()}")
             time.sleep(0.1)
-        yield {**SAFE_ENVIRONMENT, "AWS_ENDPOINT_URL": endpoint}
+        yield
     finally:
         process.kill()
         process.wait()
@@ -103,10 +150,21 @@ def _answers(url):
         return False
 
 
+def _require(tool):
+    if not find_tool(tool):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{tool} is missing: `make tools`")
+
+
+@pytest.fixture(scope="session")
+def seaweedfs(tmp_path_factory):
+    _require("weed")
+    with seaweedfs_server(tmp_path_factory.mktemp("seaweedfs")) as settings:
+        yield settings
+
+
 @pytest.fixture(scope="session")
 def minio(tmp_path_factory):
-    if not find_tool("minio"):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("MinIO is missing: `make tools`")
+    _require("minio")
     with minio_server(tmp_path_factory.mktemp("minio")) as settings:
         yield settings
 
@@ -127,6 +185,11 @@ def _new_location(settings, monkeypatch):
 def minio_location(minio, monkeypatch):
     """An empty store on MinIO, with the environment set to reach it."""
     return _new_location(minio, monkeypatch)
+
+
+@pytest.fixture
+def seaweedfs_location(seaweedfs, monkeypatch):
+    return _new_location(seaweedfs, monkeypatch)
 
 
 @pytest.fixture
