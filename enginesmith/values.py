@@ -1,17 +1,29 @@
 """Base classes and small types shared by recipes and stored documents."""
 
 import re
-from typing import Annotated, Any, Literal, TypeVar
+from collections.abc import Callable
+from difflib import get_close_matches
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
-from enginesmith.errors import InputError, did_you_mean
+from enginesmith.errors import InputError
 
 Dtype = Literal["float16", "bfloat16", "float32"]
 DTYPE_BYTES: dict[str, int] = {"float16": 2, "bfloat16": 2, "float32": 4}
 LONGEST_WAIT_SECONDS = 1_000_000  # poll() overflows a little above twice this
 MAX_TOKENS = 1 << 24  # the longest context of any open model is 10 million
 MAX_BATCH_SIZE = 1 << 16
+MAX_ADAPTERS = 4096
+MAX_DRAFT_TOKENS = 1024
 
 T = TypeVar("T")
 
@@ -24,6 +36,21 @@ class Value(BaseModel):
     model_config = ConfigDict(frozen=True, protected_namespaces=(), defer_build=True)
 
 
+class UnknownKeyError(ValueError):
+    """A key that its section does not have, with those that it has."""
+
+    def __init__(self, key: str, known: list[str]) -> None:
+        self.key, self.known = key, known
+
+    @property
+    def nearest(self) -> str | None:
+        """The known key that was probably meant."""
+        return next(iter(get_close_matches(self.key, self.known, n=1)), None)
+
+    def __str__(self) -> str:
+        return f"unknown key '{self.key}'."
+
+
 class Section(Value):
     """A part of a recipe. People write these, so an unknown key is a mistake."""
 
@@ -34,15 +61,23 @@ class Section(Value):
         coerce_numbers_to_str=True,
     )
 
-    @model_validator(mode="before")
+    _other_keys: ClassVar[tuple[str, ...]] = ()
+    """Keys that a section translates before it is validated, to suggest beside its own."""
+
+    @model_validator(mode="wrap")
     @classmethod
-    def _refuse_unknown_keys(cls, data: Any) -> Any:
-        if isinstance(data, dict):
+    def _explain_unknown_keys(cls, data: Any, validate: Callable[[Any], Any]) -> Any:
+        try:
+            return validate(data)
+        except ValidationError as error:
             known = [field.alias or name for name, field in cls.model_fields.items()]
-            for key in data:
-                if key not in known:
-                    raise ValueError(f"unknown key '{key}'.{did_you_mean(str(key), known)}")
-        return data
+            known += cls._other_keys
+            problems: list[Any] = error.errors()
+            for problem in problems:
+                if problem["type"] == "extra_forbidden":
+                    unknown = UnknownKeyError(str(problem["loc"][-1]), known)
+                    problem.update(type="value_error", ctx={"error": unknown})
+            raise ValidationError.from_exception_data(error.title, problems) from None
 
 
 def _valid_name(name: str) -> str:

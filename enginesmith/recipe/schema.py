@@ -10,19 +10,21 @@ from enginesmith.gate.settings import GateSettings
 from enginesmith.serving.settings import ServingSettings
 from enginesmith.sources.locations import Kind, Reference
 from enginesmith.toolchains.settings import Quantization, ToolchainSettings
-from enginesmith.values import Count, Dtype, Name, Section
+from enginesmith.values import MAX_ADAPTERS, MAX_DRAFT_TOKENS, Count, Dtype, Name, Section
 
 MAX_RANKS = 1024
 
 
 def _mapping_or_text(flags: Any) -> Any:
+    if flags is None:
+        return {}
     if not isinstance(flags, dict | str):
         raise ValueError("expected a mapping of flags, or one string of them")
     return flags
 
 
 BuildFlags = Annotated[dict[str, Any] | str, BeforeValidator(_mapping_or_text)]
-Location = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
+Location = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
 Ranks = Annotated[Count, Field(le=MAX_RANKS)]
 
 
@@ -61,7 +63,7 @@ class Adapter(Pinnable):
 
 class Draft(Pinnable):
     model: Location
-    tokens: Count = 4
+    tokens: Annotated[Count, Field(le=MAX_DRAFT_TOKENS)] = 4
     """How many it proposes at a time."""
     tp_size: Ranks = 1
     build: BuildFlags = {}
@@ -81,7 +83,7 @@ class Recipe(Pinnable):
     toolchain: ToolchainSettings = ToolchainSettings()
     quantization: Quantization | None = None
     build: BuildFlags = {}
-    adapters: dict[Name, Adapter] = {}
+    adapters: Annotated[dict[Name, Adapter], Field(max_length=MAX_ADAPTERS)] = {}
     draft: Draft | None = None
     gate: GateSettings = Field(default=GateSettings(), alias="validate")
     serving: ServingSettings = ServingSettings()

@@ -20,7 +20,7 @@ def backend_parameters(
     can_reuse = bool(_plugins(engine).get("use_paged_context_fmha"))
     wants_reuse = with_draft if settings.kv_cache_reuse is None else settings.kv_cache_reuse
     wants_reuse |= engine.max_draft_len > 0  # such an engine does not load without it
-    fraction = settings.kv_cache_fraction or (0.4 if with_draft else 0.9)
+    fraction = settings.cache_fraction(with_draft)
     parameters: dict[str, Any] = {
         "gpt_model_type": "inflight_fused_batching",
         "max_beam_width": beams,
@@ -44,6 +44,7 @@ def backend_parameters(
             "lora_cache_gpu_memory_fraction": settings.adapter_gpu_fraction,
             "lora_cache_host_memory_bytes": host_bytes,
         }
+    parameters |= settings.stated_parameters()
     return {key: value for key, value in parameters.items() if value is not None}
 
 

@@ -90,7 +90,11 @@ class Configs:
         else:
             config.backend = "tensorrtllm"
             parameters |= backend_parameters(engine, settings, cached, self.draft is not None)
-            config.dynamic_batching.preferred_batch_size.append(config.max_batch_size)
+            batching = config.dynamic_batching
+            batching.preferred_batch_size.append(config.max_batch_size)
+            batching.max_queue_delay_microseconds = settings.max_queue_delay_microseconds or 0
+            if settings.max_queue_size:
+                batching.default_queue_policy.max_queue_size = settings.max_queue_size
             for tensor in config.input:
                 if list(tensor.dims) == [1] and tensor.data_type != schema.TYPE_STRING:
                     tensor.reshape.SetInParent()

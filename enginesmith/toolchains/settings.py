@@ -7,6 +7,8 @@ from pydantic import Field, field_validator, model_validator
 from enginesmith.machine import ToolchainName
 from enginesmith.values import Count, Section
 
+MAX_CALIBRATION_PROMPTS = 100_000
+
 
 class GpuDescription(Section):
     """Any NVIDIA GPU with this compute capability and at least this much memory."""
@@ -41,9 +43,9 @@ class Quantization(Section):
 
     method: Literal["int8_weight_only", "int4_weight_only", "int4_awq", "fp8"]
     kv_cache: Literal["int8", "fp8"] | None = None
-    group_size: Count = 128
+    group_size: Annotated[Count, Field(le=4096)] = 128
     calibration: str | tuple[str, ...] | None = None
-    """Sample prompts, or a text or JSON Lines file of them, for methods that calibrate."""
+    """Sample prompts, or a file of them, for methods that calibrate."""
 
     @model_validator(mode="before")
     @classmethod

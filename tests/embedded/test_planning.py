@@ -68,14 +68,14 @@ def test_whatever_shapes_the_engine_changes_the_flags():
 
 def test_flags_that_mean_nothing_here_are_named():
     [warning] = plan("--gemm_plugin auto --tokens_per_block 32 --workers 2").warnings
-    assert "no use for gemm_plugin, tokens_per_block;" in warning
+    assert "no use for gemm_plugin, tokens_per_block, workers;" in warning
 
 
 @pytest.mark.parametrize(
     ("arguments", "reason"),
     [
         ({"flags": "--max_bach_size 4"}, "Did you mean 'max_batch_size'"),
-        ({"flags": "--output_dir here"}, "remove output_dir"),
+        ({"flags": "--strip_plan"}, "remove strip_plan"),
         ({"flags": "--max_batch_size 0"}, "whole number"),
         ({"flags": "--max_seq_len 4097"}, "context of 4096"),
         ({"flags": "--max_seq_len 1"}, "from 2"),
@@ -97,8 +97,8 @@ def test_refusals(arguments, reason):
 
 
 def test_an_unknown_gpu_is_refused_with_the_nearest():
-    with pytest.raises(InputError, match="Did you mean 'A100-80GB'"):
-        load_toolchain(ToolchainSettings(gpu="A100-80G"))
+    with pytest.raises(InputError, match="Did you mean A100-40GB or A100-80GB"):
+        load_toolchain(ToolchainSettings(gpu="A100-60G"))
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,11 @@
+import json
 import time
 
 import pytest
 
 from enginesmith.errors import InputError
 from enginesmith.recipe import load_recipe, parse_recipe
+from enginesmith.toolchains.flags import read_flags
 from tests.support.cli import enginesmith
 
 MINIMAL = "name: tiny\nmodel: org/model\n"
@@ -24,7 +26,7 @@ def test_only_name_and_model_are_required(load):
     assert recipe.gate.runtimes == ("python", "cpp")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 def test_a_file_saved_on_windows_reads_like_a_clean_one(load, encoding):
     text = MINIMAL + "# réglages\nvalidate:\n  prompts: [天空是蓝色的吗]\n"
     recipe = load(text.replace("\n", "\r\n"), encoding)
@@ -67,6 +69,45 @@ def test_a_loaded_recipe_means_the_same_on_another_machine(load, tmp_path):
         assert parse_recipe(recipe.model_dump(mode="json", **options), tmp_path / "x") == recipe
 
 
+@pytest.mark.parametrize(
+    ("typed", "clean"),
+    [
+        ("validate: {runtimes: cpp}", "validate: {runtimes: [cpp]}"),
+        ("validate:\n  runtimes: cpp, triton", "validate: {runtimes: [cpp, triton]}"),
+        ("validate:\n  prompts:\n  # - hello\n", "validate: {prompts: []}"),
+        ("tp_size: 2\n---\n", "tp_size: 2"),
+        ("tp_size:\t2\t# two", "tp_size: 2"),
+        (
+            "validate:\n\xa0\xa0prompts:\xa0[é\xa0b, '\xa0']\xa0\ntp_size:\xa02\xa0",
+            'validate: {prompts: ["é\\_b", "\\_"]}\ntp_size: 2',
+        ),
+        (
+            "validate: {prompts: [" + json.dumps("é😀 \\ud83d\\ude00") + ", 'a\\ud83d\\ude00']}",
+            "validate: {prompts: ['é😀 \\ud83d\\ude00', 'a\\ud83d\\ude00']}",
+        ),
+        ("validate: {prompts_file: ~/p.txt}", "validate: {prompts: [at home]}"),
+    ],
+)
+def test_a_recipe_as_people_type_it_reads_like_a_clean_one(
+    load, tmp_path, monkeypatch, typed, clean
+):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    (tmp_path / "home").mkdir()
+    (tmp_path / "home" / "p.txt").write_text("at home\n")
+    assert load(MINIMAL + typed) == load(MINIMAL + clean)
+
+
+def test_a_comment_in_folded_flags_hides_only_its_own_line(load):
+    text = "build: >\n  --max_batch_size 8\n\n  # lengths, é\n  --max_seq_len 128\ntp_size: 2\n"
+    recipe = load("# réglages\n" + MINIMAL + text)
+    assert read_flags(recipe.build) == {"max_batch_size": 8, "max_seq_len": 128}
+
+
+def test_a_key_is_not_given_twice_beside_a_merge(load):
+    with pytest.raises(InputError, match="'source' is given twice"):
+        load(MINIMAL + "adapters:\n  a: &a {revision: v1}\n  b: {<<: *a, source: x, source: y}")
+
+
 def test_anchors_and_merge_keys_work(load):
     recipe = load(
         MINIMAL + "adapters:\n  a: &a {source: org/a, revision: v1}\n  b: {<<: *a, revision: v2}"
@@ -89,7 +130,7 @@ def test_anchors_and_merge_keys_work(load):
         (MINIMAL + "build: [a]", "build: expected a mapping of flags"),
         (MINIMAL + "name: again", "line 3: 'name' is given twice"),
         (MINIMAL + "\ttp_size: 2", "line 3, is not valid YAML"),
-        (MINIMAL + "---\n" + MINIMAL, "not valid YAML"),
+        (MINIMAL + "---\n" + MINIMAL, "line 4: a second recipe"),
         (MINIMAL + "revision: \x00", "not valid YAML"),
         (MINIMAL + "revision: !!python/name:os.system", "takes no YAML tag"),
         (MINIMAL + "adapters: {../up: org/a}", "not a valid name"),
@@ -117,8 +158,15 @@ def test_a_mistake_is_named(load, text, message):
             + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12)),
             "over 100,000 values",
         ),
+        (f"validate: {{prompts: [&a {'x' * 40_000}, {'*a, ' * 50_000}]}}", "16,777,216 characters"),
+        (f"validate: {{prompts: [{'a, ' * 10_001}]}}", "over the limit of 10,000"),
+        ("".join(f"key{n}: 1\n" for n in range(15_000)), "And 14,950 more"),
+        (f"adapters: {{{', '.join(f'a{n}: o/a' for n in range(4097))}}}", "limit of 4,096"),
+        ("validate: {max_new_tokens: 1000000000}", "max_new_tokens: expected less than"),
+        ("serving: {python_instances: 100000}", "python_instances: expected less than"),
+        ("draft: {model: org/draft, tokens: 100000}", "draft.tokens: expected less than"),
     ],
-    ids=["size", "nesting", "cycle", "aliases"],
+    ids=lambda value: value[:20],
 )
 def test_limits_are_enforced_quickly(load, text, message):
     start = time.process_time()

@@ -71,20 +71,20 @@ def test_a_mapping_and_a_pasted_command_read_alike(written):
     [
         ("--max_batch_sise 8", "Did you mean 'max_batch_size'"),
         ("--max_batch 8", "unknown flag 'max_batch'"),
-        ("--output_dir out", "remove output_dir"),
+        ("--strip_plan", "remove strip_plan"),
         ("--tp_size 2", "top of the recipe"),
         ("--lora_dir a b", "`adapters`"),
-        ("--gpus_per_node 4", "has no gpus_per_node"),
+        ("--dtype bfloat16", "set `dtype`"),
         ("--max_batch_size 8 --max_batch_size 16", "given twice"),
         ("--max_batch_size 0", "whole number from 1"),
-        ("--max_batch_size $BATCH", "found '\\$BATCH'"),
+        ("--max_batch_size $BATCH", "is '\\$BATCH'.*set the variable"),
         ("--max_batch_size", "found no number"),
-        ({"max_seq_len": 2**31}, "to 2,147,483,647"),
+        ({"max_seq_len": 2**31}, "to 16,777,216"),
         ({"max_seq_len": 1.5}, "whole number"),
         ({"gemm_plugin": {"a": 1}}, "Use one of auto"),
         ({"lora_target_modules": []}, "one or more"),
         ("--lora_target_modules q_proj", "cannot be 'q_proj'"),
-        ("--gemm_plugin auto; rm -rf x", "gemm_plugin cannot be"),
+        ("--gemm_plugin auto; rm -rf x", "another command, 'rm'"),
         ("--fast_build maybe", "either true or false"),
         ("max_batch_size 8", "expected a flag"),
         ("--max_batch_size 8 # folded by YAML --max_seq_len 64", "--max_seq_len follows a #"),
@@ -169,8 +169,8 @@ def test_sizes_resolve_as_in_the_builder():
         assert {name: str(planned[name] or "") for name in row} == row, flags
 
 
-# The builder overwrites the first three, and this model or GPU cannot have the others.
-NO_EFFECT = {"nccl_plugin", "paged_state", "lora_ckpt_source"}
+# The builder overwrites the first four, and this model or GPU cannot have the others.
+NO_EFFECT = {"use_fused_mlp", "nccl_plugin", "paged_state", "lora_ckpt_source"}
 IMPOSSIBLE = {"pp_reduce_scatter", "streamingllm", "gpt_attention_plugin", "lora_plugin"}
 
 

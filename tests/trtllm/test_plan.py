@@ -103,7 +103,6 @@ def test_what_is_sure_to_fail_is_refused(options, words):
         {"version": OLD, "lora": ALL_SEVEN},
         {"version": OLD, "tp_size": 2, "lora": lora("attn_q", "attn_dense", "mlp_gate")},
         {"tp_size": 2, "lora": ALL_SEVEN},
-        {"flags": "--use_fp8_context_fmha enable"},
         {"quantization": {"method": "fp8", "calibration": "prompts.txt"}, "gpu": "H100-80GB"},
         {"quantization": INT8_CACHE | {"calibration": "prompts.txt"}},
         {"model": LLAMA_70B, "tp_size": 4},

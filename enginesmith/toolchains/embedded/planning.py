@@ -3,12 +3,19 @@
 from typing import Any
 
 from enginesmith.engine.info import Limits, LoraCapacity
-from enginesmith.errors import InputError
 from enginesmith.lora.modules import BY_NAME
+from enginesmith.mistakes import all_mistakes, mistake
 from enginesmith.model.attention import context_length
 from enginesmith.model.families import FAMILY_NAMES
 from enginesmith.toolchains.embedded.config import FORMAT_VERSION
-from enginesmith.toolchains.flags import fit_lora, interpret_flags, read_flags
+from enginesmith.toolchains.flags import (
+    check_agreement,
+    fit_lora,
+    interpret_flags,
+    note_changes,
+    read_command,
+    read_flags,
+)
 from enginesmith.toolchains.flags.table import EVERY_FLAG
 from enginesmith.toolchains.interface import EnginePlan, EngineRequest
 
@@ -22,14 +29,21 @@ _MEANINGFUL = {
     "lora_target_modules",
     "max_lora_rank",
 }
+_WHY_CHANGED = {
+    "max_input_len": "a prompt must leave room for one new token",
+    "max_num_tokens": "a full batch of full sequences has no more",
+    "max_draft_len": "that is draft.tokens",
+}
 
 
+@all_mistakes()
 def plan_engine(request: EngineRequest, device: str) -> EnginePlan:
     _check_model(request)
     context = context_length(request.model.max_positions, request.model.rope_scaling)
     flags, warnings = resolve_flags(
         request.flags, context, request.dtype, request.lora, request.draft_tokens
     )
+    warnings += check_agreement(read_flags(request.flags), request)
     return EnginePlan(
         flags=flags | {"engine_format": FORMAT_VERSION},
         limits=Limits.model_validate(flags),
@@ -46,37 +60,39 @@ def resolve_flags(
     draft_tokens: int = 0,
 ) -> tuple[dict[str, Any], list[str]]:
     """The flags that shape the engine, with every default filled in, and warnings."""
-    flags = read_flags(written)
+    flags, warnings = read_command(written)
     if type(output := flags.get("max_output_len")) is int and "max_input_len" not in flags:
         # trtllm-build's default prompt length may leave no room in a small model's context.
         flags["max_input_len"] = max(1, min(EVERY_FLAG["max_input_len"].default, context - output))
-    given, warnings = interpret_flags(flags)
-    ignored = [
-        name for name in given if name not in _MEANINGFUL and EVERY_FLAG[name].touches_engine
-    ]
-    if ignored:
+    given, notes = interpret_flags(flags)
+    warnings += notes
+    if ignored := given.keys() - _MEANINGFUL:
         warnings.append(
             f"build: the torch toolchain has no use for {', '.join(sorted(ignored))}; left out."
         )
     flags = _limits(given, context).model_dump() | _lora_flags(given, lora, dtype)
     if draft_len := given.get("max_draft_len") or draft_tokens:
         if draft_len < draft_tokens:
-            raise InputError(
+            mistake(
                 f"build: max_draft_len is {draft_len}, but the draft proposes "
                 f"{draft_tokens} tokens. Raise it, or remove it to have it derived."
             )
         flags["max_draft_len"] = draft_len
+    used = {name: value for name, value in given.items() if name in _MEANINGFUL}
+    warnings += note_changes(
+        used, {"max_draft_len": 0, "lora_plugin": "disable", **flags}, dtype, _WHY_CHANGED
+    )
     return flags, warnings
 
 
 def _check_model(request: EngineRequest) -> None:
     if request.quantization:
-        raise InputError(
+        mistake(
             f"The torch toolchain cannot quantize ({request.quantization.method}). Remove "
             "`quantization`, or set `toolchain` to tensorrt_llm."
         )
     if request.model.family is None:
-        raise InputError(
+        mistake(
             f"The torch toolchain runs unquantized models of {FAMILY_NAMES}, and this "
             f"{request.model.architecture} is none of them. Set `toolchain` to tensorrt_llm."
         )
@@ -87,12 +103,12 @@ def _limits(given: dict[str, Any], context: int) -> Limits:
     default_seq = _DEFAULT_SEQ_LEN + (asked_input if asked_input >= _DEFAULT_SEQ_LEN else 0)
     seq = given.get("max_seq_len", min(context, default_seq))
     if not 2 <= seq <= context:
-        raise InputError(
+        mistake(
             f"build: max_seq_len is {seq}, but it must be from 2 to the model's context of "
             f"{context} tokens. Change max_seq_len, or max_input_len and max_output_len."
         )
     if asked_input > seq:
-        raise InputError(
+        mistake(
             f"build: max_input_len is {asked_input}, but a whole sequence may have only {seq} "
             f"tokens (max_seq_len; the model's context is {context}). Lower max_input_len."
         )
@@ -100,12 +116,12 @@ def _limits(given: dict[str, Any], context: int) -> Limits:
     longest_input = min(asked_input or seq, seq - 1)
     tokens = min(given.get("max_num_tokens", max(_DEFAULT_NUM_TOKENS, seq, batch)), batch * seq)
     if asked_input and longest_input > tokens:
-        raise InputError(
+        mistake(
             f"build: max_input_len is {asked_input}, but max_num_tokens allows prompts of only "
             f"{tokens} tokens. Raise max_num_tokens, or lower max_input_len."
         )
     if batch > tokens:
-        raise InputError(
+        mistake(
             f"build: a batch of {batch} takes {batch} tokens a step, but max_num_tokens is "
             f"{tokens}. Raise max_num_tokens, or lower max_batch_size."
         )
@@ -122,12 +138,12 @@ def _lora_flags(given: dict[str, Any], needed: LoraCapacity | None, dtype: str) 
     if lora is None:
         return {}
     if unknown := sorted(set(lora.modules) - set(BY_NAME)):
-        raise InputError(
+        mistake(
             f"build: the torch toolchain has no LoRA module {', '.join(unknown)}. Choose "
             f"lora_target_modules from {', '.join(BY_NAME)}."
         )
     if given.get("lora_plugin", "auto") not in ("auto", dtype):
-        raise InputError(
+        mistake(
             f"build: lora_plugin is {given['lora_plugin']}, but the engine and its adapters are "
             f"{dtype}. Use auto."
         )

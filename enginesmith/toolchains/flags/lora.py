@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from enginesmith.engine.info import LoraCapacity
-from enginesmith.errors import InputError
+from enginesmith.mistakes import mistake
 from enginesmith.toolchains.flags.meaning import checked_value
 from enginesmith.toolchains.flags.table import EVERY_FLAG
 
 _QKV = {"attn_q", "attn_k", "attn_v"}
+_CROSS_QKV = {f"cross_{module}" for module in _QKV}
 
 
 def fit_lora(flags: Mapping[str, Any], needed: LoraCapacity | None) -> LoraCapacity | None:
@@ -19,7 +20,7 @@ def fit_lora(flags: Mapping[str, Any], needed: LoraCapacity | None) -> LoraCapac
     )
     if plugin == "disable":
         if needed:
-            raise InputError(
+            mistake(
                 "build: lora_plugin is disable, so the engine could not run the recipe's "
                 "adapters. Remove lora_plugin, or give the adapters `merge: true`."
             )
@@ -27,13 +28,14 @@ def fit_lora(flags: Mapping[str, Any], needed: LoraCapacity | None) -> LoraCapac
     modules = set(listed or (needed.modules if needed else ()))
     if not modules:
         if plugin:
-            raise InputError(
+            mistake(
                 "build: lora_plugin is on, but nothing says which modules it serves. Add "
                 "`adapters`, reserve room with lora_target_modules, or remove lora_plugin."
             )
         return None
-    if modules & _QKV:
-        modules |= _QKV  # the builder never enables one of these without the others
+    for trio in (_QKV, _CROSS_QKV):
+        if modules & trio:
+            modules |= trio  # the builder never enables one of these without the others
     rank = rank or (needed.max_rank if needed else EVERY_FLAG["max_lora_rank"].default)
     if needed:
         _check_room(needed, modules, rank)
@@ -43,13 +45,13 @@ def fit_lora(flags: Mapping[str, Any], needed: LoraCapacity | None) -> LoraCapac
 def _check_room(needed: LoraCapacity, modules: set[str], rank: int) -> None:
     if missing := sorted(set(needed.modules) - modules):
         fused = "attn_qkv" in modules and _QKV.intersection(missing)
-        raise InputError(
+        mistake(
             f"build: lora_target_modules lacks {', '.join(missing)}, which the adapters use. "
             + ("attn_qkv is one fused module and cannot take separate ones. " if fused else "")
             + "Add them, or remove lora_target_modules to have it derived."
         )
     if rank < needed.max_rank:
-        raise InputError(
+        mistake(
             f"build: max_lora_rank is {rank}, but an adapter has rank {needed.max_rank}. "
             "Raise it, or remove it to have it derived."
         )

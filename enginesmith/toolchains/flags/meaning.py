@@ -1,19 +1,21 @@
 """Gives each flag its current name and one spelling of its value."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from enginesmith.errors import InputError, did_you_mean
+from enginesmith.mistakes import MAX_SHOWN, all_mistakes, checking
 from enginesmith.toolchains.flags.table import (
     DROPPED,
     EVERY_FLAG,
-    OWNED,
+    REFUSED,
     RENAMED,
+    STATED_ELSEWHERE,
     TRANSLATED,
     Flag,
 )
 
-_LARGEST_NUMBER = 2**31 - 1  # the runtimes read sizes as 32-bit integers
 _TRUTH = {
     **dict.fromkeys(("enable", "true", "on", "yes"), True),
     **dict.fromkeys(("disable", "false", "off", "no"), False),
@@ -23,7 +25,7 @@ _TRUTH = {
 def interpret_flags(
     flags: Mapping[str, Any], table: Mapping[str, Flag] = EVERY_FLAG
 ) -> tuple[dict[str, Any], list[str]]:
-    """Check what `read_flags` gave. Returns the flags, and notes on those translated or dropped."""
+    """The valid flags among those that `read_flags` gave, and a note on each other spelling."""
     current: dict[str, Any] = {}
     notes = []
 
@@ -35,48 +37,75 @@ def interpret_flags(
                 f"{current[name]}. Keep one of them."
             )
 
-    for name, value in flags.items():
-        if name in table:
-            put(name, value, name)
-        elif name in DROPPED:
-            notes.append(f"build: {name} is left out: {DROPPED[name]}.")
-        elif name in OWNED:
-            raise InputError(f"build: remove {name}: {OWNED[name]}.")
-        elif name in EVERY_FLAG:
-            raise InputError(f"build: this version of trtllm-build has no {name}. Remove it.")
-        elif name not in (*RENAMED, *TRANSLATED):
-            known = [*table, *TRANSLATED]
-            raise InputError(f"build: unknown flag '{name}'.{did_you_mean(name, known)}")
-    for old, new in RENAMED.items():
-        if old in flags:
-            put(new, flags[old], old)
-    if _truth("gather_all_token_logits", flags.get("gather_all_token_logits", False)):
-        put("gather_context_logits", True, "gather_all_token_logits")
-        put("gather_generation_logits", True, "gather_all_token_logits")
-    if "paged_kv_cache" in flags:
-        kind = "paged" if _truth("paged_kv_cache", flags["paged_kv_cache"]) else "continuous"
-        put("kv_cache_type", kind, "paged_kv_cache")
-        notes.append(f"build: paged_kv_cache is an old spelling; using kv_cache_type {kind}.")
-    if "max_output_len" in flags:
-        output = checked_value("max_output_len", flags["max_output_len"], Flag("number"))
-        prompt = current.get("max_input_len", table["max_input_len"].default)
-        put("max_seq_len", prompt + output, f"max_output_len {output} after {prompt} input tokens")
-        notes.append(
-            f"build: max_output_len is an old spelling; using max_seq_len {prompt + output} "
-            f"(max_input_len {prompt} + max_output_len {output})."
-        )
+    # Old spellings come last, because they are compared with the current ones.
+    names = sorted(flags, key=lambda name: (name in TRANSLATED, name in RENAMED))
+    with all_mistakes() as found:
+        for name in names:
+            value = flags[name]
+            with checking():
+                if name in table:
+                    put(name, value, name)
+                elif name in RENAMED or name in TRANSLATED:
+                    meanings, origin = _translated(name, value, current, table)
+                    for new, meaning in meanings.items():
+                        put(new, meaning, origin)
+                    using = " and ".join(_spelled(new, current[new]) for new in meanings)
+                    notes.append(f"build: {origin} is another spelling; using {using}.")
+                elif name not in STATED_ELSEWHERE:
+                    reason = _why_left_out(name, value, table if len(found) < MAX_SHOWN else {})
+                    notes.append(f"build: {name} is left out: {reason}.")
     return current, notes
 
 
+def _translated(
+    name: str, value: Any, current: Mapping[str, Any], table: Mapping[str, Flag]
+) -> tuple[dict[str, Any], str]:
+    """The current flags that another spelling stands for, and how to refer to it."""
+    if name in RENAMED:
+        return {RENAMED[name]: value}, name
+    if name == "paged_kv_cache":
+        return {"kv_cache_type": "paged" if _truth(name, value) else "continuous"}, name
+    if name == "gather_all_token_logits":
+        both, wanted = ("gather_context_logits", "gather_generation_logits"), _truth(name, value)
+        return {each: wanted or current.get(each, False) for each in both}, name
+    output = checked_value(name, value, Flag("number"))
+    prompt = current.get("max_input_len", table["max_input_len"].default)
+    return {"max_seq_len": prompt + output}, f"{name} {output} after {prompt} input tokens"
+
+
+def _spelled(name: str, value: Any) -> str:
+    return name if value is True else f"no {name}" if value is False else f"{name} {value}"
+
+
+def _why_left_out(name: str, value: Any, table: Mapping[str, Flag]) -> str:
+    """Raises for a flag that cannot be left out."""
+    if name in DROPPED:
+        return DROPPED[name]
+    if name in REFUSED:
+        raise InputError(f"build: remove {name}: {REFUSED[name]}.")
+    if name not in EVERY_FLAG:
+        known = [*table, *TRANSLATED, "checkpoint_dir", "output_dir"] if table else []
+        raise InputError(f"build: unknown flag '{name:.80}'.{did_you_mean(name[:80], known)}")
+    if name != "gpus_per_node" and checked_value(name, value, EVERY_FLAG[name]) != "disable":
+        raise InputError(f"build: this version of trtllm-build has no {name}. Remove it.")
+    return "this version of trtllm-build has no such flag"
+
+
 def checked_value(name: str, value: Any, flag: Flag) -> Any:
+    """A flag's value in its one spelling. Raises if the flag cannot have that value."""
+    if isinstance(value, str) and re.search(r"[$`<]|\{\{", value):
+        raise InputError(
+            f"build: {name} is {value!r:.80}, which only its script could fill in. Write the "
+            "value, or set the variable above the command, as in BATCH=8."
+        )
     if flag.kind == "switch":
         return _truth(name, value)
     if flag.kind == "number":
-        if type(value) is not int or not flag.minimum <= value <= _LARGEST_NUMBER:
-            found = "no number" if value is True else repr(value)
+        if type(value) is not int or not flag.minimum <= value <= flag.maximum:
+            found = "no number" if value is True else repr(value)[:80]
             raise InputError(
                 f"build: {name} needs a whole number from {flag.minimum} to "
-                f"{_LARGEST_NUMBER:,}, found {found}."
+                f"{flag.maximum:,}, found {found}."
             )
         return value
     if flag.kind == "choice":
@@ -89,7 +118,7 @@ def checked_value(name: str, value: Any, flag: Flag) -> Any:
 
 def _truth(name: str, value: Any) -> bool:
     if (word := str(value).lower()) not in _TRUTH:
-        raise InputError(f"build: {name} is either true or false, found {value!r}.")
+        raise InputError(f"build: {name} is either true or false, found {value!r:.80}.")
     return _TRUTH[word]
 
 
@@ -99,4 +128,6 @@ def _option(name: str, value: Any, flag: Flag) -> str:
     for meaning in (word, *synonyms):
         if meaning in flag.options:
             return meaning
-    raise InputError(f"build: {name} cannot be {value!r}. Use one of {', '.join(flag.options)}.")
+    raise InputError(
+        f"build: {name} cannot be {value!r:.80}. Use one of {', '.join(flag.options)}."
+    )

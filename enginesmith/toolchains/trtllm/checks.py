@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from enginesmith.gpus import GpuKind
 from enginesmith.mistakes import mistake
 from enginesmith.toolchains.estimates import GIB, rank_kv_cache_bytes, rank_weight_bytes
+from enginesmith.toolchains.flags.agreement import TYPED_PLUGINS
 from enginesmith.toolchains.flags.table import Series
 from enginesmith.toolchains.interface import EngineRequest
 from enginesmith.toolchains.trtllm.resolution import (
@@ -122,7 +123,7 @@ def _contradictions(
     flags, given, architecture = resolution.flags, resolution.given, request.model.architecture
     on = {name for name, value in flags.items() if value == "enable" or value is True}
     mode, block = flags["speculative_decoding_mode"], flags["tokens_per_block"]
-    for plugin in ("gpt_attention_plugin", "gemm_plugin", "lora_plugin"):
+    for plugin in TYPED_PLUGINS:
         if flags[plugin] in (*DTYPE_BYTES, "int32") and flags[plugin] != request.dtype:
             yield (
                 f"{plugin} is {flags[plugin]}, but the engine's dtype is {request.dtype}. Set it "

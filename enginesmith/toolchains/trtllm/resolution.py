@@ -5,9 +5,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from enginesmith.errors import InputError
+from enginesmith.mistakes import mistake
 from enginesmith.model.spec import ModelSpec
-from enginesmith.toolchains.flags import fit_lora, interpret_flags, read_flags
+from enginesmith.toolchains.flags import (
+    check_agreement,
+    fit_lora,
+    interpret_flags,
+    note_changes,
+    read_command,
+)
 from enginesmith.toolchains.flags.table import Series, flags_of
 from enginesmith.toolchains.interface import EngineRequest
 
@@ -18,6 +24,20 @@ SELF_CORRECTING_ATTENTION: Series = (0, 19)
 """From here on, the builder turns off the attention modes that cannot work instead of failing."""
 _GATE_AND_UP = {"mlp_h_to_4h", "mlp_gate"}
 _STATE_SPACE_MODELS = ("MambaForCausalLM", "RecurrentGemmaForCausalLM")
+_WHY_CHANGED = {
+    "max_input_len": "no prompt is longer than max_seq_len",
+    "max_num_tokens": "the builder fits it to the batch size and lengths",
+    "opt_num_tokens": "it needs packed input, and is at most max_num_tokens",
+    "max_draft_len": "that is draft.tokens",
+    "nccl_plugin": "the builder sets it from the number of ranks",
+    "paged_state": "only state-space models have such a state",
+    "use_fused_mlp": "trtllm-build accepts it and fuses the MLP all the same",
+    "reduce_fusion": "it needs tp_size above 1 and a Llama model",
+    "user_buffer": "it needs reduce_fusion",
+    "use_paged_context_fmha": "it needs context_fmha, and a KV cache that is not INT8",
+    "use_fp8_context_fmha": "it follows FP8 quantization and its KV cache",
+    "lora_ckpt_source": "adapters are always PEFT's",
+}
 
 
 @dataclass(frozen=True)
@@ -31,13 +51,19 @@ class Resolution:
 
 def resolve(request: EngineRequest, series: Series) -> Resolution:
     table = flags_of(series)
-    given, notes = interpret_flags(read_flags(request.flags), table)
+    written, notes = read_command(request.flags)
+    given, more = interpret_flags(written, table)
+    notes += [*more, *check_agreement(written, request)]
     flags = {name: given.get(name, f.default) for name, f in table.items() if f.touches_engine}
     _resolve_lora(flags, given, request)
     _resolve_speculation(flags, given, request, notes)
     _resolve_sizes(flags, request.model)
     _resolve_plugins(flags, request, series)
     _resolve_attention(flags, request, series)
+    built = as_builder_input(flags) | {
+        n: v for n, v in given.items() if not table[n].touches_engine
+    }
+    notes += note_changes(given, built, request.dtype, _WHY_CHANGED)
     return Resolution(given, flags, notes)
 
 
@@ -78,7 +104,7 @@ def _resolve_speculation(
         needed["speculative_decoding_mode"] = EXTERNAL_DRAFT
         flags["max_draft_len"] = given.get("max_draft_len") or request.draft_tokens
         if flags["max_draft_len"] < request.draft_tokens:
-            raise InputError(
+            mistake(
                 f"build: max_draft_len is {flags['max_draft_len']}, but draft.tokens is "
                 f"{request.draft_tokens}. Raise it, or remove it to have it derived."
             )
@@ -96,7 +122,7 @@ def _resolve_speculation(
         )
     for name, value in needed.items():
         if given.get(name, value) != value:
-            raise InputError(
+            mistake(
                 f"build: speculative decoding needs {name} {value}, not {given[name]}. Remove it."
             )
     flags.update(needed)
@@ -126,6 +152,7 @@ def _resolve_sizes(flags: Flags, model: ModelSpec) -> None:
 def _resolve_plugins(flags: Flags, request: EngineRequest, series: Series) -> None:
     flags.update({name: request.dtype for name, value in flags.items() if value == "auto"})
     flags["logits_dtype"] = flags["logits_dtype"] or "float32"
+    flags["use_fused_mlp"] = "enable"  # the command's value never reaches the builder's config
     del flags["nccl_plugin"]  # the builder sets it from the number of ranks
     if request.model.architecture not in _STATE_SPACE_MODELS:
         del flags["paged_state"]
