@@ -8,7 +8,7 @@ from packaging.version import Version
 from enginesmith.engine.runtime import Runtime
 from enginesmith.errors import InputError, did_you_mean
 from enginesmith.machine import Target, ToolchainName
-from enginesmith.serving.runtime import TritonRuntime
+from enginesmith.serving.runtime import OpenAIRuntime, TritonRuntime
 from enginesmith.serving.settings import ServingSettings
 from enginesmith.toolchains.embedded.runtime import EmbeddedRuntime
 from enginesmith.toolchains.trtllm import runtimes as trtllm
@@ -26,21 +26,24 @@ class RuntimeEntry:
     """The first version of the toolchain that has it."""
 
 
-def _triton(_version: str, serving: ServingSettings) -> Runtime:
-    return TritonRuntime(serving.chunked_context)
+def _served(toolchain: ToolchainName, kind: type[TritonRuntime]) -> RuntimeEntry:
+    """Return the row of a runtime that serves the release's Triton repository."""
+    return RuntimeEntry(toolchain, kind.name, lambda _, s: kind(s.chunked_context, toolchain))
 
 
 RUNTIMES = (
     RuntimeEntry("torch", "python", lambda *_: EmbeddedRuntime("python", compiled=False)),
     RuntimeEntry("torch", "cpp", lambda *_: EmbeddedRuntime("cpp", compiled=True)),
-    RuntimeEntry("torch", "triton", _triton),
+    _served("torch", TritonRuntime),
+    _served("torch", OpenAIRuntime),
     RuntimeEntry("tensorrt_llm", "python", lambda version, _: trtllm.PythonRunner(version)),
     RuntimeEntry("tensorrt_llm", "cpp", lambda version, _: trtllm.CppRunner(version)),
     RuntimeEntry("tensorrt_llm", "executor", lambda version, _: trtllm.NativeExecutor(version)),
     RuntimeEntry(
         "tensorrt_llm", "pytorch", lambda version, _: trtllm.PytorchBackend(version), (1,)
     ),
-    RuntimeEntry("tensorrt_llm", "triton", _triton),
+    _served("tensorrt_llm", TritonRuntime),
+    _served("tensorrt_llm", OpenAIRuntime),
 )
 
 

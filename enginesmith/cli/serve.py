@@ -1,10 +1,11 @@
 """`enginesmith serve`."""
 
 import json
+import re
 import shlex
 import signal
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,18 +15,33 @@ from enginesmith.cli.output import stderr, stdout
 from enginesmith.errors import InputError, StageError
 
 if TYPE_CHECKING:
-    from enginesmith.engine.runtime import Bundle
+    from enginesmith.serving.front.server import Endpoint
     from enginesmith.serving.server import Server
 
 app = typer.Typer()
 
+_HTTP_PORT = 8000
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @app.command()
 def serve(
     dest: Annotated[Path, typer.Argument(metavar="DEST", help="A fetched release.")],
-    http_port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    openai_port: Annotated[
+        int | None,
+        typer.Option(min=0, max=65535, help="Also serve OpenAI's API here. 0 picks a free one."),
+    ] = None,
+    api_key: Annotated[
+        str | None,
+        typer.Option(
+            envvar="ENGINESMITH_API_KEY",
+            help="Clients of the OpenAI port must send this key. Triton then stays on loopback.",
+        ),
+    ] = None,
+    http_port: Annotated[
+        int | None,
+        typer.Option(min=0, max=65535, help="Triton's. Default: 8000. 0 picks a free one."),
+    ] = None,
     grpc_port: Annotated[
         int | None,
         typer.Option(min=0, max=65535, help="Default: the next port, or else any free one."),
@@ -35,28 +51,59 @@ def serve(
     ] = "127.0.0.1",
     verbose: Annotated[bool, typer.Option("--verbose", help="Show Triton's log.")] = False,
 ) -> None:
-    """Run Triton on a fetched release, with HTTP and gRPC, until a signal stops it."""
-    from enginesmith.engine.runtime import Bundle
-    from enginesmith.serving.server import serve as serving
+    """Serve a fetched release with Triton and, if asked, OpenAI's API, until a signal stops it."""
+    from enginesmith.serving.ports import LOOPBACK, listen
+    from enginesmith.serving.server import serve as serve_triton
 
-    bundle = Bundle(dest)
-    if not bundle.engine_dir.is_dir():
+    if not (dest / "engine").is_dir():
         raise InputError(f"{dest} is not a fetched release. Run `enginesmith fetch NAME DEST`.")
+    _check_api_key(api_key, openai_port)
+    triton_host = LOOPBACK if api_key else host  # its ports would be a way around the key
+    if openai_port is None:
+        http_port = _HTTP_PORT if http_port is None else http_port
+    else:
+        with listen(host, openai_port):
+            http_port, grpc_port = _ports_beside_front(triton_host, http_port, grpc_port)
+        from enginesmith.serving.front.server import serve_front
+        from enginesmith.serving.front.triton import TritonBackend
     for number in _STOP_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
             signal.signal(number, _stop)
     on_line = stderr.print if verbose else None
-    with (
-        suppress(KeyboardInterrupt),
-        serving(
-            dest, host=host, http_port=http_port, grpc_port=grpc_port, on_line=on_line
-        ) as server,
-    ):
-        stdout.print(_greeting(bundle, server))
+    with suppress(KeyboardInterrupt), ExitStack() as stack:
+        server = stack.enter_context(
+            serve_triton(
+                dest, host=triton_host, http_port=http_port, grpc_port=grpc_port, on_line=on_line
+            )
+        )
+        endpoint = None
+        if openai_port is not None:
+            backend = TritonBackend(server)
+            endpoint = stack.enter_context(
+                serve_front(server.release, backend, host=host, port=openai_port, api_key=api_key)
+            )
+        stdout.print(_greeting(server, endpoint, has_key=api_key is not None))
         # Not a blocking wait, which a signal that lands on another thread would never interrupt.
         while not (failure := server.failure()):
             time.sleep(1)
         raise StageError(f"{failure} Run again with --verbose for its log.")
+
+
+def _check_api_key(api_key: str | None, openai_port: int | None) -> None:
+    if api_key is not None and openai_port is None:
+        raise InputError("An API key guards only --openai-port. Add that, or give no key.")
+    if api_key is not None and not re.fullmatch(r"[!-~]+", api_key.strip()):
+        raise InputError("The API key must be printable ASCII without spaces, and not empty.")
+
+
+def _ports_beside_front(host: str, http_port: int | None, grpc_port: int | None) -> tuple[int, int]:
+    """Triton's usual port is not insisted on, as the front or another release may have it."""
+    from enginesmith.serving.ports import triton_ports
+
+    if http_port is None:
+        with suppress(InputError):
+            return triton_ports(host, _HTTP_PORT, grpc_port)
+    return triton_ports(host, http_port, grpc_port)
 
 
 def _stop(*_: object) -> None:
@@ -66,13 +113,22 @@ def _stop(*_: object) -> None:
     raise KeyboardInterrupt
 
 
-def _greeting(bundle: "Bundle", server: "Server") -> str:
+def _greeting(server: "Server", endpoint: "Endpoint | None", *, has_key: bool) -> str:
+    release = server.release
     lines = [f"HTTP      {server.url}", f"gRPC      {server.grpc_address}"]
-    if bundle.adapters:
-        lines.append(f'Adapters  {", ".join(bundle.adapters)} (send "adapter": NAME)')
-    if bundle.draft_dir:
+    if endpoint:
+        lines.append(f"OpenAI    {endpoint.url}{' (needs the API key)' if has_key else ''}")
+        lines.append(f"Models    {', '.join([endpoint.model, *release.adapters])}")
+        url = f"{endpoint.url}/chat/completions"
+        body = {"model": endpoint.model, "messages": [{"role": "user", "content": "Hello"}]}
+    else:
+        if release.adapters:
+            lines.append(f'Adapters  {", ".join(release.adapters)} (send "adapter": NAME)')
+        model = "tensorrt_llm_bls" if release.draft_dir else "ensemble"
+        url, body = f"{server.url}/v2/models/{model}/generate", {"text_input": "The sky is"}
+    if release.draft_dir:
         lines.append("Draft     the model tensorrt_llm_bls speculates; ensemble never does")
-    model = "tensorrt_llm_bls" if bundle.draft_dir else "ensemble"
-    body = shlex.quote(json.dumps({"text_input": "The sky is", "max_tokens": 16}))
-    lines.append(f"Try       curl {server.url}/v2/models/{model}/generate -d {body}")
+    key = ' -H "Authorization: Bearer $ENGINESMITH_API_KEY"' if has_key else ""
+    data = shlex.quote(json.dumps({**body, "max_tokens": 16}))
+    lines.append(f"Try       curl {url}{key} -d {data}")
     return "\n".join(["Triton is answering. Stop it with Ctrl-C.", *lines])

@@ -1,5 +1,6 @@
 """Where Triton comes from: NVIDIA's image for tensorrt_llm, and the pytriton wheel for torch."""
 
+import importlib.metadata
 import importlib.util
 import logging
 import os
@@ -7,6 +8,7 @@ import platform
 import shutil
 import sys
 import sysconfig
+from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -33,6 +35,16 @@ def image_tritonserver() -> Path | None:
     search = os.pathsep.join([os.environ.get("PATH", ""), "/opt/tritonserver/bin"])
     found = shutil.which("tritonserver", path=search)
     return Path(found).absolute() if found else None
+
+
+def triton_version(toolchain: ToolchainName) -> str:
+    """Return the versions of what would serve a toolchain's release here, or "" if unknown."""
+    with suppress(OSError, importlib.metadata.PackageNotFoundError):
+        if toolchain == "torch":
+            return f"{PINS[0]} torch=={importlib.metadata.version('torch')}"
+        if server := image_tritonserver():
+            return (server.resolve().parent.parent / "TRITON_VERSION").read_text("utf-8").strip()
+    return ""
 
 
 def why_unavailable(toolchain: ToolchainName = "torch") -> str | None:

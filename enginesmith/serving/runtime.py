@@ -1,32 +1,42 @@
-"""The `triton` runtime: a real server on the release's own repository, asked as a client would."""
+"""The runtimes `triton` and `openai`: the release's own servers, asked as a client would."""
 
 import tempfile
 import time
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from enginesmith.engine.info import EngineInfo, Limits
 from enginesmith.engine.runtime import Answer, Batch, Bundle, Recording, Request, Runtime
-from enginesmith.errors import EnginesmithError
+from enginesmith.errors import EnginesmithError, StageError
+from enginesmith.machine import ToolchainName
 from enginesmith.model.tokens import load_tokens
+from enginesmith.serving.installation import triton_version
 from enginesmith.serving.server import RequestRefused, Server, serve
 from enginesmith.serving.settings import ServingSettings
+
+Ask = Callable[[Request, float], Answer]
+"""Takes a request and the seconds that it may take."""
 
 _LOG_TAIL_CHARACTERS = 16 << 10
 
 
 class TritonRuntime(Runtime):
+    """Triton on the release's repository, asked on its own HTTP routes."""
+
     name = "triton"
     takes_text = True
     serves_repository = True
     speculates = True
 
-    def __init__(self, chunked_context: bool = False) -> None:
-        self._chunked_context = chunked_context
+    def __init__(self, chunked_context: bool = False, toolchain: ToolchainName = "torch") -> None:
+        self._chunked_context, self._toolchain = chunked_context, toolchain
+
+    def installed_version(self) -> str:
+        return triton_version(self._toolchain)
 
     def limits(self, engine: EngineInfo) -> Limits:
         return engine.request_limits(self._chunked_context)
@@ -34,11 +44,11 @@ class TritonRuntime(Runtime):
     def run(
         self, bundle: Bundle, batches: Sequence[Batch], workdir: Path, timeout_seconds: float
     ) -> Recording:
-        deadline, log = time.monotonic() + timeout_seconds, workdir / "triton.log"
+        deadline, log = time.monotonic() + timeout_seconds, workdir / f"{self.name}.log"
         answers: list[Answer] = []
         failure = seconds = None
         try:
-            end_ids = set(load_tokens(bundle.tokenizer_dir).end_ids)
+            end_ids = set(load_tokens(bundle.model_dir or bundle.tokenizer_dir).end_ids)
             with ExitStack() as stack:
                 threads = stack.enter_context(ThreadPoolExecutor(max([1, *map(len, batches)])))
                 repository = _template(bundle, stack)
@@ -47,9 +57,13 @@ class TritonRuntime(Runtime):
                         bundle.root, repository=repository, log=log, timeout_seconds=timeout_seconds
                     )
                 )
+                log_probs = _gives_log_probs(server, timeout_seconds)
+                ask = self._connect(server, end_ids, log_probs, stack)
                 started = time.monotonic()
                 for batch in batches:
-                    answers.extend(threads.map(partial(_ask, server, end_ids, deadline), batch))
+                    left = max(0.01, deadline - time.monotonic())
+                    asked = [threads.submit(ask, request, left) for request in batch]
+                    answers.extend(_answer(server, future) for future in asked)
                 seconds = time.monotonic() - started
         except EnginesmithError as error:
             failure = str(error)
@@ -61,6 +75,25 @@ class TritonRuntime(Runtime):
             log=text[-_LOG_TAIL_CHARACTERS:],
             seconds=seconds,
         )
+
+    def _connect(self, server: Server, end_ids: set[int], log_probs: bool, _: ExitStack) -> Ask:
+        return partial(_ask, server, end_ids, log_probs)
+
+
+class OpenAIRuntime(TritonRuntime):
+    """The endpoint of `serve --openai-port`, asked with OpenAI's client. Chat goes as messages."""
+
+    name = "openai"
+    speculates = False
+
+    def _connect(self, server: Server, end_ids: set[int], log_probs: bool, stack: ExitStack) -> Ask:
+        from enginesmith.engine.openai_client import OpenAIClient
+        from enginesmith.serving.front.server import serve_front
+        from enginesmith.serving.front.triton import TritonBackend
+
+        endpoint = stack.enter_context(serve_front(server.release, TritonBackend(server)))
+        client = OpenAIClient(endpoint.url, endpoint.model, end_ids, use_proxy=False)
+        return partial(stack.enter_context(closing(client)).ask, log_probs=log_probs)
 
 
 def _template(bundle: Bundle, stack: ExitStack) -> Path:
@@ -74,9 +107,31 @@ def _template(bundle: Bundle, stack: ExitStack) -> Path:
     return folder
 
 
-def _ask(server: Server, model_end_ids: set[int], deadline: float, request: Request) -> Answer:
+def _gives_log_probs(server: Server, timeout_seconds: float) -> bool:
+    """The torch toolchain's first repositories refuse a request for them."""
+    fields: dict[str, Any] = {"prompt_token_ids": [0], "max_tokens": 1, "end_id": -1}
+    try:
+        reply = server.generate(return_log_probs=True, timeout_seconds=timeout_seconds, **fields)
+    except RequestRefused:
+        return False
+    return "output_log_probs" in reply
+
+
+def _answer(server: Server, future: Future[Answer]) -> Answer:
+    """Wait for an answer, but not on a server that can no longer give one."""
+    while not wait([future], timeout=1).done:
+        if failure := server.failure():
+            raise StageError(failure)
+    return future.result()
+
+
+def _ask(
+    server: Server, model_end_ids: set[int], log_probs: bool, request: Request, seconds: float
+) -> Answer:
     fields: dict[str, Any] = {"max_tokens": request.max_new_tokens, "return_token_ids": True}
     fields["exclude_input_in_output"] = True
+    if log_probs and not request.speculate:  # asking for them switches speculation off
+        fields["return_log_probs"] = True
     if request.text is None:
         fields["prompt_token_ids"] = request.prompt_ids
     else:
@@ -89,13 +144,16 @@ def _ask(server: Server, model_end_ids: set[int], deadline: float, request: Requ
     model = "tensorrt_llm_bls" if request.speculate else "ensemble"
     started = time.monotonic()
     try:
-        reply = server.generate(model, timeout_seconds=max(0.01, deadline - started), **fields)
+        reply = server.generate(model, timeout_seconds=seconds, **fields)
     except RequestRefused as error:
         return Answer(id=request.id, finish_reason="error", error=str(error))
+    ids = _elements(reply["output_token_ids"])
+    values = _elements(reply.get("output_log_probs", []))[: len(ids)]
     return Answer(
         id=request.id,
-        prompt_ids=_ids(reply["input_token_ids"]),
-        output_ids=_ids(reply["output_token_ids"]),
+        prompt_ids=_elements(reply["input_token_ids"]),
+        output_ids=ids,
+        log_probs=values if len(values) == len(ids) else (),
         finish_reason="length" if reply["finish_reason"] == "length" else "end",
         text=reply["text_output"],
         seconds=time.monotonic() - started,
@@ -104,5 +162,6 @@ def _ask(server: Server, model_end_ids: set[int], deadline: float, request: Requ
     )
 
 
-def _ids(value: int | list[int]) -> tuple[int, ...]:
-    return (value,) if isinstance(value, int) else tuple(value)
+def _elements(tensor: Any) -> tuple[Any, ...]:
+    """Triton's JSON has a scalar for a tensor of one element."""
+    return tuple(tensor) if isinstance(tensor, list) else (tensor,)

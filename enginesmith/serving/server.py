@@ -8,7 +8,7 @@ import selectors
 import socket
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,11 +19,10 @@ from enginesmith.processes import Child, describe_exit
 from enginesmith.registry.manifest import TRITON_FOLDER, TRITON_TEMPLATE_FOLDER
 from enginesmith.serving.launch import EXIT_SECONDS, plan_launch
 from enginesmith.serving.paths import render_repository
+from enginesmith.serving.ports import LOOPBACK, address, reached_at, triton_ports
 from enginesmith.serving.scratch import scratch_folder
 from enginesmith.serving.snapshot import snapshot
 
-LOOPBACK = "127.0.0.1"
-_REACHED_AT = {"0.0.0.0": LOOPBACK, "::": "::1"}
 _PYTHON_MODEL = "triton_python_backend_stub"
 _GRACE_SECONDS = EXIT_SECONDS + 15
 
@@ -45,11 +44,11 @@ class Server:
 
     @property
     def url(self) -> str:
-        return f"http://{self._address(self.http_port)}"
+        return f"http://{address(self.host, self.http_port)}"
 
     @property
     def grpc_address(self) -> str:
-        return self._address(self.grpc_port)
+        return address(self.host, self.grpc_port)
 
     def generate(
         self, model: str = "ensemble", *, timeout_seconds: float | None = None, **fields: Any
@@ -65,6 +64,10 @@ class Server:
             message = body.get("error", f"Triton answered with status {status}.")
             raise RequestRefused(message.removeprefix(f"in ensemble '{model}', "))
         return body
+
+    def model_config(self, model: str) -> dict[str, Any]:
+        """Return the configuration that Triton has loaded for a model."""
+        return self._request(f"/v2/models/{model}/config", None, None)[1]
 
     def failure(self) -> str | None:
         """Why the server can no longer answer."""
@@ -123,9 +126,6 @@ class Server:
                 if time.monotonic() >= deadline:
                     raise TimeoutError
 
-    def _address(self, port: int) -> str:
-        return f"[{self.host}]:{port}" if ":" in self.host else f"{self.host}:{port}"
-
 
 @contextmanager
 def serve(
@@ -145,7 +145,7 @@ def serve(
     it was fetched, and is left as it was. A later fetch into the folder does not reach the server.
     """
     own = "" if repository else _repository_folder(release_dir)
-    http_port, grpc_port = _ports(host, http_port, grpc_port)
+    http_port, grpc_port = triton_ports(host, http_port, grpc_port)
     with ExitStack() as stack:
         scratch = stack.enter_context(scratch_folder())
         bundle = stack.enter_context(snapshot(release_dir, scratch / "release"))
@@ -160,7 +160,7 @@ def serve(
             grace_seconds=_GRACE_SECONDS,
         )
         stack.enter_context(child)
-        server = Server(bundle, _REACHED_AT.get(host, host), http_port, grpc_port, child)
+        server = Server(bundle, reached_at(host), http_port, grpc_port, child)
         server.wait_until_answering(timeout_seconds)
         yield server
 
@@ -170,28 +170,6 @@ def _repository_folder(release_dir: Path) -> str:
         if (release_dir / folder).is_dir():
             return folder
     raise InputError(
-        f"{release_dir} has no Triton repository. Add triton to the recipe's validate.runtimes, "
-        "then build and fetch again."
+        f"{release_dir} has no Triton repository. Add triton or openai to the recipe's "
+        "validate.runtimes, then build and fetch again."
     )
-
-
-def _ports(host: str, http_port: int | None, grpc_port: int | None) -> tuple[int, int]:
-    """Checked first: Triton binds only after loading, and another server could answer for it."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    with ExitStack() as held:
-
-        def bind(port: int | None) -> int:
-            try:
-                listener = socket.create_server((host, port or 0), family=family)
-            except OSError as error:
-                reason = str(error.strerror).partition(" (while")[0]
-                raise InputError(
-                    f"Cannot listen on {host}, port {port or 'any'}: {reason}. Choose another."
-                ) from None
-            return int(held.enter_context(listener).getsockname()[1])
-
-        first = bind(http_port)
-        if grpc_port is None and http_port:  # by convention, the next one
-            with suppress(InputError, OverflowError):
-                return first, bind(http_port + 1)
-        return first, bind(grpc_port)

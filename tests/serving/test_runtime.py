@@ -1,17 +1,20 @@
-"""The `triton` runtime, and setting its server up."""
+"""The `triton` and `openai` runtimes, and setting their server up."""
 
+import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from enginesmith.engine.runtime import Bundle, Request
+from enginesmith.engine.runtime import Bundle, Message, Request
 from enginesmith.errors import StageError
+from enginesmith.model.tokens import load_tokens
 from enginesmith.serving import installation
 from enginesmith.serving.repository import write_template
-from enginesmith.serving.runtime import TritonRuntime
+from enginesmith.serving.runtime import OpenAIRuntime, TritonRuntime
 from enginesmith.serving.settings import ServingSettings
 from enginesmith.toolchains.embedded.runtime import EmbeddedRuntime
+from tests.gate.support import Gate, causes
 from tests.support.engines import build_bundle
 from tests.support.models import write_model
 from tests.support.serving import set_parameter
@@ -37,16 +40,23 @@ def editable(tiny_bundle, tmp_path):
     return bundle
 
 
-def test_it_records_what_the_engine_answers_without_triton(tiny_bundle, tmp_path):
+@pytest.mark.parametrize("runtime", [TritonRuntime(), OpenAIRuntime()], ids=lambda r: r.name)
+def test_it_records_what_the_engine_answers_without_triton(runtime, tiny_bundle, tmp_path):
+    text = "user: a<|end|>assistant:"
+    ids = load_tokens(tiny_bundle.tokenizer_dir).tokenizer.encode(text)
+    messages = [Message(role="user", content="a")]
     batches = [
         [request("text", text="abc", end_ids=(2, 3)), request("adapter", adapter="tone")],
         [request("one", prompt_ids=(5,), max_new_tokens=1), request("end", end_ids=range(260))],
+        [request("chat", prompt_ids=ids, text=text, messages=messages, end_ids=(2, 3))],
     ]
     direct = EmbeddedRuntime("cpp", True).run(tiny_bundle, batches, tmp_path, 600)
     too_long = [request("long", max_new_tokens=999)]
-    served = TritonRuntime().run(tiny_bundle, [too_long, *batches], tmp_path, 600)
+    served = runtime.run(tiny_bundle, [too_long, *batches], tmp_path, 600)
     assert outcomes(served)[1:] == outcomes(direct)
-    assert "max_seq_len" in served.answers[0].error
+    for answer, wanted in zip(served.answers[1:], direct.answers, strict=True):
+        assert answer.log_probs == pytest.approx(wanted.log_probs, abs=0.02)
+    assert "max_tokens 999 = 1003" in served.answers[0].error
     assert not tiny_bundle.triton_template_dir.exists()
 
 
@@ -54,6 +64,20 @@ def test_it_reports_the_ids_that_the_repository_really_made(editable, tmp_path):
     set_parameter(editable.triton_template_dir, "preprocessing", "add_special_tokens", "false")
     recording = TritonRuntime().run(editable, [[request("a", text="abc")]], tmp_path, 600)
     assert recording.answers[0].prompt_ids == PROMPT[1:]
+
+
+def test_the_gate_blocks_a_wrong_template_and_a_wrong_stop_rule(editable, tiny_model, tmp_path):
+    """Its engine model also refuses log-probabilities, as those published earlier do."""
+    config = json.loads((path := editable.tokenizer_dir / "tokenizer_config.json").read_text())
+    config["chat_template"] = config["chat_template"].replace("assistant:", "bot:")
+    path.write_text(json.dumps(config))
+    original = shutil.copytree(tiny_model, tmp_path / "original")
+    unknown_to_release = {"eos_token_id": [2, 3, *range(130, 260)]}
+    (original / "generation_config.json").write_text(json.dumps(unknown_to_release))
+    engine_model = next(editable.triton_template_dir.rglob("embedded_engine.py"))
+    engine_model.write_text(engine_model.read_text().replace('    "return_log_probs",\n', ""))
+    report = Gate(editable, original, tmp_path)(OpenAIRuntime())
+    assert set(causes(report, "openai")) == {"other_tokenizer", "wrong_eos"}
 
 
 def test_an_unfilled_value_stops_the_server_and_is_named(editable, tmp_path):

@@ -11,6 +11,7 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import openai
 import psutil
 import pytest
 
@@ -32,9 +33,10 @@ def release(tiny_bundle, tmp_path_factory, triton_wheel):
 
 
 @contextmanager
-def serving(release):
+def serving(release, *options):
     """Yields the command's process, its URL, all that it started, and its temporary folder."""
     command = [sys.executable, "-m", "enginesmith", "serve", release, "--http-port", "0"]
+    command += options
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         try:
             assert b"answering" in process.stdout.readline(), process.stderr.read()
@@ -58,7 +60,12 @@ def shared_memory(scratch):
 @pytest.mark.integration
 def test_it_answers_on_loopback_and_a_signal_leaves_nothing_behind(release):
     files = sorted(release.rglob("*"))
-    with serving(release) as (process, url, family, scratch):
+    with serving(release, "--openai-port", "0", "--api-key", "k") as (
+        process,
+        url,
+        family,
+        scratch,
+    ):
         fields = {"text_input": "abc", "max_tokens": 4}
         base, adapted = (
             json.load(open_url(f"{url}/v2/models/ensemble/generate", fields | more))["text_output"]
@@ -75,7 +82,15 @@ def test_it_answers_on_loopback_and_a_signal_leaves_nothing_behind(release):
             open_url(f"{url}/v2/models/ensemble/generate", fields | {"stream": True})
         assert "streaming: true" in json.load(refusal.value)["error"]
 
-        listening = [c for p in family for c in p.net_connections() if c.status == "LISTEN"]
+        front = next(line.split()[1].decode() for line in process.stdout if b"OpenAI" in line)
+        direct = openai.DefaultHttpxClient(trust_env=False)
+        with openai.OpenAI(base_url=front, api_key="k", http_client=direct) as client:
+            options = {"max_tokens": 4, "temperature": 0, "stream": True}
+            chunks = client.completions.create(model="tone", prompt="abc", **options)
+            assert [chunk.choices[0].text for chunk in chunks] == [adapted]
+
+        everyone = [psutil.Process(process.pid), *family]
+        listening = [c for p in everyone for c in p.net_connections() if c.status == "LISTEN"]
         assert {c.laddr.ip.removeprefix("::ffff:") for c in listening} == {"127.0.0.1"}
         assert shared_memory(scratch)
         process.send_signal(signal.SIGTERM)
@@ -114,4 +129,9 @@ def test_bad_input_is_named_before_anything_starts(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         error = enginesmith("serve", tmp_path, "--http-port", port, expect=2).stderr
-    assert f"port {port}: Address already in use" in error
+        assert f"port {port}: Address already in use" in error
+        assert (
+            f"port {port}:"
+            in enginesmith("serve", tmp_path, "--openai-port", port, expect=2).stderr
+        )
+    assert "--openai-port" in enginesmith("serve", tmp_path, "--api-key", "k", expect=2).stderr

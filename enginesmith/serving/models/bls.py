@@ -2,6 +2,7 @@
 
 import json
 import threading
+from collections.abc import Generator as Stream
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import Any
@@ -27,8 +28,10 @@ class TritonPythonModel:
             except RequestError as error:
                 reply.fail(error)
                 continue
+            with_text = "text_output" in (request.requested_output_names() or ["text_output"])
             for index, row in enumerate(rows):
-                self._threads.submit(self._answer, row, index if len(rows) > 1 else None, reply)
+                pieces = self._generator.answer(row, with_text)
+                self._threads.submit(self._answer, pieces, index if len(rows) > 1 else None, reply)
 
     def finalize(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
@@ -48,10 +51,12 @@ class TritonPythonModel:
                 "batch. Build it with `serving: {streaming: true}`."
             )
 
-    def _answer(self, row: Arrays, index: int | None, reply: "_Reply") -> None:
+    def _answer(
+        self, pieces: Stream[Arrays, None, None], index: int | None, reply: "_Reply"
+    ) -> None:
         try:
             finished = []
-            with closing(self._generator.answer(row)) as pieces:
+            with closing(pieces):
                 for outputs in pieces:
                     if index is not None:
                         outputs["batch_index"] = int32([[index]])

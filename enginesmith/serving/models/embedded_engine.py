@@ -6,9 +6,11 @@ import sys
 import tempfile
 import threading
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from enginesmith.errors import InputError, StageError
 from enginesmith.toolchains.embedded.adapters import checked_arrays
@@ -22,6 +24,7 @@ _HONOURED = {
     *("input_ids", "input_lengths", "request_output_len", "end_id", "pad_id", "stop_words_list"),
     *("temperature", "runtime_top_k", "runtime_top_p", "seed", "draft_input_ids", "streaming"),
     *("lora_task_id", "lora_weights", "lora_config", "exclude_input_in_output", "stop"),
+    "return_log_probs",
 }
 # Any other input is refused, unless it has a value that asks for nothing. Zero always does.
 _NEUTRAL = {"beam_width", "num_return_sequences", "repetition_penalty", "len_penalty", "min_tokens"}
@@ -35,15 +38,20 @@ class _Job:
     generation: Generation
     streaming: bool
     exclude_input: bool
+    return_log_probs: bool
+    log_probs: list[float] = field(default_factory=list)
     stopped: bool = False
 
-    def send(self, ids: list[int], flags: int = 0) -> None:
+    def send(self, ids: list[int], log_probs: list[float], flags: int = 0) -> None:
         outputs = {"output_ids": int32([[ids]]), "sequence_length": int32([[len(ids)]])}
+        if self.return_log_probs:
+            outputs["output_log_probs"] = np.array([[log_probs]], np.float32)
+            outputs["cum_log_probs"] = np.array([[sum(self.log_probs)]], np.float32)
         self.sender.send(response(outputs), flags)
 
     def on_token(self, token: int) -> bool:
         if self.streaming:
-            self.send([token])
+            self.send([token], self.log_probs[-1:])
         return self.stopped or bool(self.sender.is_cancelled())
 
     def finish(self, outcome: Completion | Exception) -> None:
@@ -52,10 +60,10 @@ class _Job:
         elif outcome.error:
             self.finish(RequestError(outcome.error))
         elif self.streaming:
-            self.send([], FINAL)
+            self.send([], [], FINAL)
         else:
             prompt = [] if self.exclude_input else self.generation.prompt_ids
-            self.send([*prompt, *outcome.output_ids], FINAL)
+            self.send([*prompt, *outcome.output_ids], self.log_probs, FINAL)
 
 
 class TritonPythonModel:
@@ -116,7 +124,8 @@ class TritonPythonModel:
             self._cache.acquire(generation.task_id, self._sent_adapter(inputs))
         exclude = self._config.value("exclude_input_in_output")
         exclude = scalar(inputs, "exclude_input_in_output", exclude)
-        return _Job(request_id, sender, generation, streaming, exclude)
+        log_probs = scalar(inputs, "return_log_probs", False)
+        return _Job(request_id, sender, generation, streaming, exclude, log_probs)
 
     def _sent_adapter(self, inputs: Arrays) -> Packed | None:
         if "lora_weights" not in inputs or "lora_config" not in inputs:
@@ -166,8 +175,11 @@ class TritonPythonModel:
             if self._loaded.get(task_id) is not packed:
                 self._session.load_adapter(task_id, *packed)
         self._loaded = cached
-        generations = [job.generation for job in batch]
-        return self._session.generate(generations, lambda i, token: batch[i].on_token(token))
+        return self._session.generate(
+            [job.generation for job in batch],
+            lambda index, token: batch[index].on_token(token),
+            lambda index, log_prob: batch[index].log_probs.append(log_prob),
+        )
 
 
 def _generation(inputs: Arrays) -> Generation:

@@ -58,7 +58,7 @@ class Generator:
         has_draft = "draft_limits" in config
         self._draft_limits = DraftLimits(**config.value("draft_limits")) if has_draft else None
 
-    def answer(self, row: Arrays) -> Stream[Arrays, None, None]:
+    def answer(self, row: Arrays, with_text: bool) -> Stream[Arrays, None, None]:
         """The outputs of each response. A sequence's last one has a `finish_reason`."""
         stream = scalar(row, "stream", False)
         if stream and scalar(row, "beam_width", 1) > 1:
@@ -77,7 +77,8 @@ class Generator:
         speculation = self._speculation(row, engine)
         replies = _rounds(speculation, inputs, stream) if speculation else engine(inputs)
         include_input = not scalar(row, "exclude_input_in_output", self._exclude_input)
-        writer = _Writer(row, inputs, prepared["OUT_END_IDS"][0].tolist(), self._relayed)
+        end_ids = prepared["OUT_END_IDS"][0].tolist()
+        writer = _Writer(row, inputs, end_ids, self._relayed, with_text)
         for outputs in writer.stream(replies) if stream else writer.whole(replies, include_input):
             if speculation:
                 drafted, accepted = speculation.drafted, speculation.accepted
@@ -142,23 +143,27 @@ def _decode_each(beams: list[list[int]]) -> list[str]:
 class _Writer:
     """Turns the engine's replies into the client's responses."""
 
-    def __init__(self, row: Arrays, inputs: Arrays, end_ids: list[int], relayed: list[str]) -> None:
+    def __init__(
+        self, row: Arrays, inputs: Arrays, end_ids: list[int], relayed: list[str], with_text: bool
+    ) -> None:
         self._prompt: list[int] = inputs["input_ids"][0].tolist()
         self._max_tokens: int = scalar(inputs, "request_output_len")
         self._stop_words = unpack_words(inputs, "stop_words_list")
         self._return_ids: bool = scalar(row, "return_token_ids", False)
         self._end_ids, self._relayed = end_ids, relayed
+        # Decoding takes a call to another model for each token, which a client of ids is spared.
+        self._decode_each = _decode_each if with_text else lambda beams: [""] * len(beams)
 
     def whole(self, replies: Iterator[Arrays], include_input: bool) -> Iterator[Arrays]:
         for reply in replies:
             beams = _beams(reply)
             answers = [self._without_end(ids) for ids in beams]
-            texts = _decode_each([self._prompt * include_input + ids for ids in answers])
+            texts = self._decode_each([self._prompt * include_input + ids for ids in answers])
             yield self._outputs(reply, texts, answers[0], self._finish_reason(beams[0]))
 
     def stream(self, replies: Iterator[Arrays]) -> Iterator[Arrays]:
         sequences: dict[int, list[int]] = defaultdict(list)
-        texts: dict[int, TextStream] = defaultdict(lambda: TextStream(_decode_each))
+        texts: dict[int, TextStream] = defaultdict(lambda: TextStream(self._decode_each))
         for reply in replies:
             index, new = scalar(reply, "sequence_index", 0), _beams(reply)[0]
             sequences[index] += new

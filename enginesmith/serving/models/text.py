@@ -23,7 +23,8 @@ def encode(tokenizer: Any, text: str | bytes, add_special_tokens: bool) -> list[
         text = text.decode() if isinstance(text, bytes) else text
     except UnicodeDecodeError as error:
         raise RequestError(f"The text is not UTF-8, from byte {error.start}.") from None
-    encoding = tokenizer.encode(text, add_special_tokens=add_special_tokens)
+    # Unlike `encode`, this lets other threads run meanwhile.
+    (encoding,) = tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)
     ids: list[int] = encoding.ids
     # Chat templates write BOS themselves. Only tokens that the tokenizer added have no sequence.
     if encoding.sequence_ids[:2] == [None, 0] and ids[0] == ids[1]:
@@ -39,9 +40,11 @@ class TextStream:
     NVIDIA's image for TensorRT-LLM 0.16 has tokenizers 0.20, which is too old for `DecodeStream`.
     """
 
-    def __init__(self, decode_each: Callable[[list[list[int]]], list[str]]) -> None:
+    def __init__(
+        self, decode_each: Callable[[list[list[int]]], list[str]], context: Sequence[int] = ()
+    ) -> None:
         self._decode_each = decode_each
-        self._context: list[int] = []
+        self._context = list(context)
         self._waiting: list[int] = []
 
     def add(self, ids: Sequence[int], *, last: bool = False) -> str:

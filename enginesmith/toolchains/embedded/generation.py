@@ -95,7 +95,7 @@ class Decoder:
         generation: Generation,
         adapter: int,
         engine: EngineConfig,
-        on_token: Callable[[int], bool | None],
+        on_token: Callable[[int, float], bool | None],
     ) -> None:
         self.completion: Completion | None = None
         self._sequence, self._generation, self._adapter = sequence, generation, adapter
@@ -157,7 +157,9 @@ class Decoder:
         self._tokens.append(token)
         self._log_probs.append(log_prob)
         output = self._output
-        if self._on_token(token) is True or any(output[-len(s) :] == s for s in self._stops):
+        if self._on_token(token, log_prob) is True or any(
+            output[-len(s) :] == s for s in self._stops
+        ):
             self.finish("stop")
         elif len(output) == self._generation.max_new_tokens:
             self.finish("length")

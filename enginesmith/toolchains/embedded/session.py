@@ -87,12 +87,19 @@ class EngineSession:
         self,
         generations: Sequence[Generation],
         on_token: Callable[[int, int], bool | None] | None = None,
+        on_log_prob: Callable[[int, float], None] | None = None,
     ) -> list[Completion]:
         """Answer in order. Those beyond `max_batch_size` join the batch as others finish.
 
         `on_token(index, token_id)` sees each token of an answer, and returns True to stop it.
+        Just before, `on_log_prob(index, log_prob)` sees that token's log-probability.
         """
-        report = on_token or (lambda index, token: None)
+
+        def report(index: int, token: int, log_prob: float) -> bool | None:
+            if on_log_prob:
+                on_log_prob(index, log_prob)
+            return on_token(index, token) if on_token else None
+
         decoders = [self._decoder(g, partial(report, i)) for i, g in enumerate(generations)]
         waiting = deque(decoder for decoder in decoders if not decoder.completion)
         running: list[Decoder] = []
@@ -103,7 +110,9 @@ class EngineSession:
             running = [decoder for decoder in running if not decoder.completion]
         return [decoder.completion for decoder in decoders if decoder.completion]
 
-    def _decoder(self, generation: Generation, on_token: Callable[[int], bool | None]) -> Decoder:
+    def _decoder(
+        self, generation: Generation, on_token: Callable[[int, float], bool | None]
+    ) -> Decoder:
         task_id, error = generation.task_id, refusal(generation, self.config)
         if task_id is not None and task_id not in self._adapters:
             error = f"LoRA task {task_id} not found in cache. Send its weights with the request."
