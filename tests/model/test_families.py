@@ -9,6 +9,7 @@ from enginesmith.model.config import read_model
 from enginesmith.model.families import FAMILIES, PROJECTIONS
 from enginesmith.model.fields import Fields
 from enginesmith.model.other_families import OTHER_FAMILIES
+from enginesmith.toolchains.trtllm.architectures import ARCHITECTURES
 from tests.support.edits import changed_copy
 
 pytestmark = pytest.mark.integration
@@ -93,6 +94,11 @@ def test_a_family_is_read_as_transformers_reads_it(tmp_path, model_type, form):
     assert set(spec.projections) <= present
     if spec.projections:
         assert present <= {*spec.projections, *spec.other_modules}
+
+
+def test_every_architecture_that_tensorrt_llm_builds_has_a_row():
+    rows = {family.architecture for family in (*FAMILIES.values(), *OTHER_FAMILIES.values())}
+    assert ARCHITECTURES.keys() <= rows
 
 
 def test_gemma_3s_two_ropes_are_given_their_older_names():
