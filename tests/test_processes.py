@@ -4,8 +4,11 @@ import sys
 import time
 
 import psutil
+import pytest
 
 from enginesmith.processes import run_process
+
+pytestmark = pytest.mark.integration
 
 SPAWN_AND_WAIT = (
     "import subprocess, sys, time;"

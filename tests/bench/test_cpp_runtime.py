@@ -13,6 +13,8 @@ from enginesmith.toolchains.embedded.session import EngineSession
 from enginesmith.toolchains.settings import ToolchainSettings
 from tests.support.cli import enginesmith, enginesmith_json
 
+pytestmark = pytest.mark.integration
+
 SMALL = {"requests": 20, "input_mean": 12, "output_mean": 6}
 
 
@@ -21,7 +23,6 @@ def run(bundle, workdir, **settings):
     return run_benchmark(bundle, toolchain, BenchSettings(**SMALL, **settings), workdir)
 
 
-@pytest.mark.integration
 def test_eight_task_ids_run_and_the_warm_up_is_not_counted(tiny_bundle, tmp_path, monkeypatch):
     batches, generate = [], EngineSession.generate
 
@@ -43,14 +44,12 @@ def test_eight_task_ids_run_and_the_warm_up_is_not_counted(tiny_bundle, tmp_path
     assert (result.latency_ms.p50, result.latency_ms.p99) == (latencies[9], latencies[19])
 
 
-@pytest.mark.integration
 def test_task_ids_whose_weights_never_arrive_fail_the_run(tiny_bundle, tmp_path, monkeypatch):
     monkeypatch.setattr(EngineSession, "load_adapter", lambda *_: None)
     with pytest.raises(StageError, match="LoRA task 0 not found in cache"):
         run(tiny_bundle, tmp_path)
 
 
-@pytest.mark.integration
 def test_the_command_measures_a_fetched_release(tiny_bundle, tmp_path):
     store = open_store()
     files = store.put("engine", "ab", tiny_bundle.root, Made())

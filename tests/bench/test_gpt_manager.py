@@ -18,6 +18,8 @@ from enginesmith.toolchains import load_toolchain
 from enginesmith.toolchains.settings import ToolchainSettings
 from tests.support.models import FIXTURES
 
+pytestmark = pytest.mark.integration
+
 STAND_IN = Path(__file__).with_name("gpt_manager_stand_in.py")
 
 
@@ -59,7 +61,7 @@ def write_release(root, version, tp_size, adapters, drafts):
 
 @pytest.mark.parametrize(
     ("version", "tp_size"),
-    [("0.16.0", 1), pytest.param("1.2.1", 2, marks=pytest.mark.integration)],
+    [("0.16.0", 1), ("1.2.1", 2)],
 )
 def test_eight_task_ids_all_have_their_weights(run, tmp_path, version, tp_size):
     result = run(version, tp_size, task_ids=8, input_stdev=30, output_stdev=30)

@@ -12,6 +12,8 @@ from tests.support.cli import enginesmith, enginesmith_json
 from tests.support.edits import ABSENT, change_tensors, changed_copy, load_tensors, remove_weights
 from tests.support.models import FIXTURES, write_model
 
+pytestmark = pytest.mark.integration
+
 MODEL, ADAPTER = FIXTURES / "models/llama-gqa", FIXTURES / "adapters/qv-only"
 
 

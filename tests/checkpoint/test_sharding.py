@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -13,6 +14,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from enginesmith.checkpoint import convert_checkpoint
 from enginesmith.hashing import digest_file
+
+pytestmark = pytest.mark.integration
 
 RENAMED = {
     "input_layernorm": "input_layernorm",

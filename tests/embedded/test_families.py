@@ -12,6 +12,8 @@ from tests.embedded.reference import NOISE, load_reference, prompt_of, regret
 from tests.support.engines import build_bundle
 from tests.support.models import FIXTURES, write_adapter, write_model
 
+pytestmark = pytest.mark.integration
+
 QWEN3 = {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], "head_dim": 16}
 MISTRAL = {"model_type": "mistral", "architectures": ["MistralForCausalLM"], "sliding_window": 24}
 LLAMA3_ROPE = {
@@ -103,12 +105,10 @@ def test_fixtures_run_from_their_checkpoints(tmp_path, name, dtype, tp_size, pp_
     check_against_reference(bundle, model, adapters, dtype, compiled=False)
 
 
-@pytest.mark.integration
 def test_compiled_llama(tiny_bundle, tiny_model, tiny_adapters):
     check_against_reference(tiny_bundle, tiny_model, tiny_adapters, "float16", compiled=True)
 
 
-@pytest.mark.integration
 def test_compiled_qwen3_in_bfloat16_over_two_stages(tmp_path):
     model = write_model(tmp_path / "model", **QWEN3)
     adapters = {

@@ -117,6 +117,7 @@ def test_a_missing_compiler_is_named_before_any_work(monkeypatch, tmp_path):
         load_toolchain(ToolchainSettings()).measure()
 
 
+@pytest.mark.integration
 def test_planning_and_measuring_import_no_torch():
     code = (
         "import sys; from tests.embedded.test_planning import *; plan();"

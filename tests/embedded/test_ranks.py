@@ -23,6 +23,8 @@ OWNER = """
 import sys, time
 from pathlib import Path
 from enginesmith.toolchains.embedded.session import EngineSession
+
+pytestmark = pytest.mark.integration
 with EngineSession(Path(sys.argv[1]), Path(sys.argv[2]), compiled=False):
     print("torch" in sys.modules, flush=True)
     time.sleep(600)

@@ -65,6 +65,7 @@ def test_bad_input_is_refused_before_any_work(tmp_path, home, arguments, words):
     assert not (home / "reports").exists()
 
 
+@pytest.mark.integration
 def test_a_model_folder_is_not_an_engine():
     model = FIXTURES / "models/llama-gqa"
     assert "not an engine" in enginesmith("validate", model, "--model", model, expect=2).stderr

@@ -19,6 +19,8 @@ from tests.gate.support import (
 )
 from tests.support.models import FIXTURES, write_adapter
 
+pytestmark = pytest.mark.integration
+
 FEW = {"suite": "none", "prompts": ["Is the sky blue?", "Tell me", [1, 17, 42], "Zürich, 1850:"]}
 
 

@@ -8,6 +8,8 @@ from safetensors.torch import load, save_file
 from tests.gate.support import Gate, Native, describe_engine, eager, uncompiled
 from tests.support.models import FIXTURES, write_adapter, write_model
 
+pytestmark = pytest.mark.integration
+
 MODELS = sorted((FIXTURES / "models").iterdir())
 
 

@@ -21,6 +21,8 @@ from enginesmith.model.config import read_model
 from tests.support.edits import change_tensors, changed_copy, load_tensors
 from tests.support.models import FIXTURES, write_model
 
+pytestmark = pytest.mark.integration
+
 MODEL = FIXTURES / "models/llama-gqa"
 TIED = FIXTURES / "models/llama-tied-llama3rope"
 QV = ["q_proj", "v_proj"]

@@ -88,6 +88,7 @@ def test_a_machine_without_triton_refuses_before_building(tiny_model, tmp_path, 
         Runner(job).start()
 
 
+@pytest.mark.integration
 def test_init_replaces_nothing(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     enginesmith("init", "org/model", "-o", tmp_path / "pipe", expect=2)

@@ -196,6 +196,7 @@ def test_a_revoked_release_is_refused_even_if_dest_has_it(store, dest):
         fetch(store, dest, allow_stale=True)
 
 
+@pytest.mark.integration
 def test_replicas_fetching_at_once_download_once(store, dest):
     manifest = publish(store, parts=LARGE)
     with ThreadPoolExecutor(6) as pool:
@@ -230,6 +231,7 @@ for step in itertools.count(1):
 """
 
 
+@pytest.mark.integration
 def test_a_kill_at_any_step_leaves_the_old_release_or_the_new(store, dest):
     old = publish(store, "old")
     new = publish(store, "new", parts={"engine": {"rank0.engine": b"new"}, "draft": {"a": b"a"}})

@@ -174,6 +174,7 @@ def test_models_for_nvidias_image_need_only_numpy_and_tokenizers(tmp_path):
     assert outside == {"numpy", "tokenizers", "triton_python_backend_utils"}
 
 
+@pytest.mark.integration
 def test_fetching_and_planning_import_nothing_heavy():
     code = (
         "import sys; from enginesmith.serving import drafts, paths, server, settings;"

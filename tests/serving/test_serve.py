@@ -121,6 +121,7 @@ def test_a_killed_owners_folder_is_swept_and_a_living_ones_is_not():
             assert (living.exists(), abandoned.exists()) == (True, False)
 
 
+@pytest.mark.integration
 def test_bad_input_is_named_before_anything_starts(tmp_path):
     assert "not a fetched release" in enginesmith("serve", tmp_path, expect=2).stderr
     bundle = described_bundle(tmp_path)

@@ -172,6 +172,7 @@ def test_an_engine_that_links_its_checkpoint_is_neither_read_nor_copied(folder_l
 
 
 @pytest.mark.parametrize("kind", ["folder", "minio"])  # moto's own reads would be counted
+@pytest.mark.integration
 def test_a_large_file_is_read_once_from_making_to_using(kind, request, tmp_path, monkeypatch):
     store = open_store(request.getfixturevalue(f"{kind}_location"))
     files = {"rank0.engine": noise(2 * CHUNK_BYTES + 5)}

@@ -37,6 +37,7 @@ for step in itertools.count(1):
 """
 
 
+@pytest.mark.integration
 def test_a_kill_at_every_write_shows_nothing_partial_and_the_next_run_finishes(tmp_path, request):
     subprocess.run(python(KILLED_PUBLISH, tmp_path / "s"), check=True, cwd=request.config.rootpath)
     stores = list((tmp_path / "s").iterdir())

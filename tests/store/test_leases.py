@@ -36,6 +36,7 @@ def is_live(store):
 
 
 @pytest.mark.parametrize("kind", ["folder", "minio"])
+@pytest.mark.integration
 def test_eight_processes_build_once(kind, request):
     location = request.getfixturevalue(f"{kind}_location")
     command = python(PRODUCE, location, 2)

@@ -9,6 +9,7 @@ COSTLY_FIXTURES = {
     "moto",
     "native_worker",
     "new_worker",
+    "seaweedfs",
     "tiny_model",
     "triton_wheel",
 }

@@ -12,6 +12,8 @@ import yaml
 from tests.support.cli import enginesmith, enginesmith_json
 from tests.support.models import ALL_SEVEN
 
+pytestmark = pytest.mark.integration
+
 CONFIGS = Path(__file__).parents[2] / "configs"
 COMMIT = "c0" * 20
 

@@ -12,6 +12,8 @@ from tests.support.releases import publish
 from tests.trtllm.standin import install_worker
 from tests.trtllm.support import NEW, OLD, build_bundle, toolchain
 
+pytestmark = pytest.mark.integration
+
 HEAVY = ("numpy", "torch", "prefect", "transformers", "safetensors", "jinja2", "psutil")
 
 
