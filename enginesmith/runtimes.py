@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from packaging.version import Version
 
+from enginesmith.engine.info import EngineInfo
 from enginesmith.engine.runtime import Runtime
 from enginesmith.errors import InputError, did_you_mean
 from enginesmith.machine import Target, ToolchainName
@@ -66,3 +67,13 @@ def load_runtime(name: str, target: Target, serving: ServingSettings | None = No
             + did_you_mean(name, offered)
         )
     return offered[name].create(target.version, serving or ServingSettings())
+
+
+def drop_doubted(runtimes: list[Runtime], engine: EngineInfo) -> tuple[list[Runtime], list[str]]:
+    """Return those of the default runtimes that can pass this engine, and a note on each other."""
+    notes = [
+        f"{runtime.name} is left out of the default runtimes. {doubt}"
+        for runtime in runtimes
+        for doubt in runtime.doubts(engine)
+    ]
+    return [runtime for runtime in runtimes if not runtime.doubts(engine)], notes

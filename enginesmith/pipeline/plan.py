@@ -66,6 +66,7 @@ class Part(Value):
             quantization=request.quantization and request.quantization.method,
             max_draft_len=flags.get("max_draft_len") or 0,
             attention_window=request.model.sliding_window,
+            layer_windows=request.model.layer_windows,
             config={"build_config": {"plugin_config": plugins}},
         )
 

@@ -27,7 +27,7 @@ from enginesmith.pipeline.stages.convert import checkpoint_key
 from enginesmith.pipeline.stages.lora import Lora
 from enginesmith.recipe import Recipe
 from enginesmith.registry import Registry, check_channel
-from enginesmith.runtimes import load_runtime
+from enginesmith.runtimes import drop_doubted, load_runtime
 from enginesmith.serving.digest import code_digest
 from enginesmith.serving.drafts import check_vocabularies
 from enginesmith.serving.settings import check_serving
@@ -75,6 +75,10 @@ class _Planner:
         self.warnings = []
         recipe, runtimes = self.recipe, self._runtimes()
         model = self._part(recipe.reference, self._model_request)
+        if "runtimes" not in recipe.gate.model_fields_set:
+            kept, notes = drop_doubted([*runtimes.values()], model.expected_engine)
+            runtimes = {runtime.name: runtime for runtime in kept}
+            self.warnings += notes
         draft = recipe.draft and self._part(
             recipe.draft.reference, lambda spec: self._draft_request(spec, model.engine.limits)
         )

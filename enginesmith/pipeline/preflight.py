@@ -17,9 +17,12 @@ def check_machine(context: Context, pending: Collection[Stage]) -> None:
     plan, steps = context.plan, {stage.step for stage in pending}
     if steps - {"prepare"}:
         context.toolchain.measure(plan.ranks, to_build="build" in steps)
-    serves = plan.serving and any(stage.name == "validate" for stage in pending)
-    if serves and (obstacle := serving.why_unavailable(plan.target.toolchain)):
-        raise InputError(f"The triton runtime cannot run here. {obstacle}")
+    if not any(stage.name == "validate" for stage in pending):
+        return
+    for runtime in plan.load_runtimes():
+        no_server = runtime.serves_repository and serving.why_unavailable(plan.target.toolchain)
+        if obstacle := no_server or runtime.why_unavailable():
+            raise InputError(f"The {runtime.name} runtime cannot run here. {obstacle}")
 
 
 def check_tokenizer(context: Context) -> None:

@@ -24,7 +24,7 @@ from enginesmith.model.tokens import VOCABULARY_FILES
 from enginesmith.model.weights import check_weight_files
 from enginesmith.pipeline.bundle import assemble_bundle
 from enginesmith.registry.manifest import TRITON_FOLDER
-from enginesmith.runtimes import load_runtime
+from enginesmith.runtimes import drop_doubted, load_runtime
 from enginesmith.sources import local_copy
 from enginesmith.toolchains import load_toolchain
 from enginesmith.toolchains.settings import ToolchainSettings
@@ -65,7 +65,10 @@ def validate_folder(
         ToolchainSettings(name=engine.toolchain, version=None if is_embedded else engine.version)
     )
     runtimes = [load_runtime(name, toolchain.target) for name in settings.runtimes]
-    for doubt in (doubt for runtime in runtimes for doubt in runtime.doubts(engine)):
+    doubts = [doubt for runtime in runtimes for doubt in runtime.doubts(engine)]
+    if "runtimes" not in settings.model_fields_set:
+        runtimes, doubts = drop_doubted(runtimes, engine)
+    for doubt in doubts:
         log.warning("warning: %s", doubt)
     if not is_embedded:
         toolchain.measure(engine.world_size)

@@ -129,6 +129,7 @@ def test_another_architecture_goes_through_the_vendor_converter(new_worker, tmp_
         ({"gpu_count": 0}, "needs an NVIDIA GPU"),
         ({"gpu_count": 1}, "2 ranks need one GPU each"),
         ({"gpu": "A10"}, "this worker has the A10"),
+        ({"native": False}, "The executor runtime cannot run here"),
     ],
 )
 def test_a_missing_toolchain_or_gpu_stops_the_run_before_any_work(
@@ -137,7 +138,7 @@ def test_a_missing_toolchain_or_gpu_stops_the_run_before_any_work(
     monkeypatch.setenv("ENGINESMITH_TRTLLM_PYTHONS", "{}")
     if worker:
         new_worker(**worker)
-    recipe = trtllm_recipe(tmp_path, tiny_model)
+    recipe = trtllm_recipe(tmp_path, tiny_model, runtimes=["cpp", "executor"])
     assert words in enginesmith("build", recipe, expect=2).stderr
     with planned(recipe) as job:
         assert job.store.lookup("checkpoint", keys_of(job.plan)["checkpoint"]) is None

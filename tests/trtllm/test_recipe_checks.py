@@ -5,6 +5,7 @@ import pytest
 from enginesmith.errors import InputError
 from enginesmith.gate.settings import longest_prompt
 from enginesmith.pipeline.chain import keys_of
+from tests.support.models import write_model
 from tests.support.pipeline import planned
 from tests.trtllm.support import trtllm_recipe
 
@@ -13,8 +14,8 @@ SHORT_PASSES = "--max_seq_len 200 --max_input_len 150 --max_num_tokens 64"
 
 @pytest.fixture
 def job(tiny_model, tmp_path):
-    def plan(**keys):
-        with planned(trtllm_recipe(tmp_path, tiny_model, **keys)) as job:
+    def plan(model=tiny_model, **keys):
+        with planned(trtllm_recipe(tmp_path, model, **keys)) as job:
             return job
 
     return plan
@@ -52,9 +53,21 @@ def test_the_pytorch_backend_cannot_show_a_merged_adapter(job, tiny_adapters):
         job(adapters=merged, runtimes=["cpp", "pytorch"])
 
 
-def test_settings_that_a_method_ignores_stay_out_of_the_key(job):
+def test_settings_that_a_method_ignores_stay_out_of_the_key(job, tmp_path):
+    wide = write_model(tmp_path / "wide", hidden_size=256, intermediate_size=256)
+
     def key(method, **settings):
-        return keys_of(job(quantization={"method": method, **settings}).plan)["checkpoint"]
+        return keys_of(job(wide, quantization={"method": method, **settings}).plan)["checkpoint"]
 
     assert key("int8_weight_only") == key("int8_weight_only", group_size=64, calibration=["a"])
     assert len({key("int4_awq"), key("int4_awq", group_size=64)}) == 2
+
+
+def test_the_default_runtimes_are_those_that_can_pass(job, tiny_adapters):
+    split = job(adapters=tiny_adapters, validate={}).plan
+    assert split.runtimes == ("cpp",)
+    assert "python is left out of the default runtimes" in " ".join(split.warnings)
+    assert job(adapters=tiny_adapters, validate={}, tp_size=1).plan.runtimes == ("python", "cpp")
+    named = job(adapters=tiny_adapters, runtimes=["python", "cpp"]).plan
+    assert named.runtimes == ("python", "cpp")
+    assert "does not split an adapter" in " ".join(named.warnings)

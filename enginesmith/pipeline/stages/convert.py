@@ -18,7 +18,10 @@ def checkpoint_inputs(part: Part) -> Inputs:
     """Return what the key of a model's checkpoint is made from."""
     request, quantization = part.request, part.request.quantization
     calibrates = quantization and quantization.calibrates
+    windows = request.model.layer_windows
     return part.source.content | {
+        # Checkpoints made without this input did not record windows that differ between layers.
+        **({"layer_windows": list(windows)} if len(set(windows)) > 1 else {}),
         "dtype": request.dtype,
         "tp_size": request.tp_size,
         "pp_size": request.pp_size,
