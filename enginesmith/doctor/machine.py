@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from enginesmith import serving
-from enginesmith.doctor.findings import Finding, attempt, missing
+from enginesmith.doctor.results import CheckResult, attempt, missing
 from enginesmith.errors import InputError
 from enginesmith.machine import Gpu, ToolchainName, installed_version, local_cpu_levels, local_gpus
 from enginesmith.registry.reader import Reader
@@ -24,11 +24,12 @@ from enginesmith.toolchains.trtllm.native import compile_command
 from enginesmith.toolchains.trtllm.versions import series_of, supported_version
 
 
-def examine_machine(store: str | None = None) -> list[Finding]:
+def examine_machine(store: str | None = None) -> list[CheckResult]:
+    """Return what this machine has and lacks for both toolchains, Triton and the store."""
     settings, gpus = load_settings(), local_gpus()
     return [
-        Finding(subject="CPU", status="ok", detail=local_cpu_levels()[-1]),
-        Finding(subject="GPU", status="ok", detail=_describe_gpus(gpus))
+        CheckResult(subject="CPU", status="ok", detail=local_cpu_levels()[-1]),
+        CheckResult(subject="GPU", status="ok", detail=_describe_gpus(gpus))
         if gpus
         else missing("GPU", "NVML reports none. tensorrt_llm needs one; torch does not."),
         attempt("work area", lambda: _describe_folder(settings.home)),
@@ -36,7 +37,7 @@ def examine_machine(store: str | None = None) -> list[Finding]:
         attempt("pipeline", lambda: f"plan and build, with Prefect {require('prefect')}"),
         attempt("torch", lambda: require("torch") and f"{torch_build()}; runtimes python, cpp"),
         attempt("torch: compiler", lambda: shlex.join(find_compiler())),
-        triton_finding("torch: triton", "torch"),
+        check_triton("torch: triton", "torch"),
         *_tensorrt_llm(),
     ]
 
@@ -47,13 +48,13 @@ def require(package: str) -> str:
     raise InputError(f"{package} is not installed. Run: pip install 'enginesmith[pipeline]'")
 
 
-def triton_finding(subject: str, toolchain: ToolchainName) -> Finding:
+def check_triton(subject: str, toolchain: ToolchainName) -> CheckResult:
     if reason := serving.why_unavailable(toolchain):
         return missing(subject, reason)
-    return Finding(subject=subject, status="ok", detail="can validate and serve")
+    return CheckResult(subject=subject, status="ok", detail="can validate and serve")
 
 
-def _tensorrt_llm() -> Iterator[Finding]:
+def _tensorrt_llm() -> Iterator[CheckResult]:
     if not (versions := known_pythons()):
         yield missing(
             "tensorrt_llm",
@@ -64,10 +65,10 @@ def _tensorrt_llm() -> Iterator[Finding]:
     for version in versions:
         yield from _one_version(version)
     yield attempt("tensorrt_llm: mpirun", lambda: mpi_prefix()[0])
-    yield triton_finding("tensorrt_llm: triton", "tensorrt_llm")
+    yield check_triton("tensorrt_llm: triton", "tensorrt_llm")
 
 
-def _one_version(version: str) -> Iterator[Finding]:
+def _one_version(version: str) -> Iterator[CheckResult]:
     subject = f"tensorrt_llm {version}"
     try:
         installed = probe(supported_version(version))
@@ -75,7 +76,7 @@ def _one_version(version: str) -> Iterator[Finding]:
         yield missing(subject, error)
         return
     runtimes = "python, cpp" + (", pytorch" if series_of(version) >= (1, 0) else "")
-    yield Finding(
+    yield CheckResult(
         subject=subject,
         status="ok",
         detail=f"{installed.python}; TensorRT {installed.tensorrt}, CUDA {installed.cuda}; "
@@ -83,7 +84,7 @@ def _one_version(version: str) -> Iterator[Finding]:
     )
     if differences := table_differences(installed):
         detail = f"Its trtllm-build differs from the flag table: {'; '.join(differences)}."
-        yield Finding(subject=f"{subject}: flags", status="note", detail=detail)
+        yield CheckResult(subject=f"{subject}: flags", status="note", detail=detail)
     found = "{} and TensorRT-LLM's headers are here; CUDA's are also needed"
     yield attempt(f"{subject}: executor", lambda: found.format(compile_command(installed)[0]))
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from enginesmith.doctor.findings import Finding, attempt, missing
-from enginesmith.doctor.machine import require, triton_finding
+from enginesmith.doctor.machine import check_triton, require
+from enginesmith.doctor.results import CheckResult, attempt, missing
 from enginesmith.engine.info import read_engine
 from enginesmith.errors import InputError
 from enginesmith.machine import installed_version, local_cpu_levels, local_gpus
@@ -14,7 +14,8 @@ from enginesmith.toolchains.trtllm.environment import probe
 from enginesmith.toolchains.trtllm.launch import mpi_prefix
 
 
-def examine_release(dest: Path) -> list[Finding]:
+def examine_release(dest: Path) -> list[CheckResult]:
+    """Return how this machine compares with the one that built a fetched release."""
     manifest = read_fetched(dest)
     toolchain = manifest.target.toolchain
     if toolchain == "torch":
@@ -22,25 +23,25 @@ def examine_release(dest: Path) -> list[Finding]:
     else:
         findings = list(_tensorrt_llm(manifest, read_engine(dest / "engine").world_size))
     if (dest / TRITON_FOLDER).is_dir():
-        triton = triton_finding("triton", toolchain)
+        triton = check_triton("triton", toolchain)
         # The engine can still be loaded by other runtimes.
         findings.append(triton.model_copy(update={"status": "note"} if triton.is_problem else {}))
     return findings
 
 
-def _compare(subject: str, built: object, here: object, *, binding: bool = True) -> Finding:
+def _compare(subject: str, built: object, here: object, *, binding: bool = True) -> CheckResult:
     if built == here:
-        return Finding(subject=subject, status="ok", detail=str(here))
+        return CheckResult(subject=subject, status="ok", detail=str(here))
     detail = f"the release has {built or 'no record of it'}, and this machine has {here or 'none'}"
     status = "mismatch" if binding and built else "note"
-    return Finding.model_validate({"subject": subject, "status": status, "detail": detail})
+    return CheckResult.model_validate({"subject": subject, "status": status, "detail": detail})
 
 
-def _device(wanted: str, present: list[str]) -> Finding:
+def _device(wanted: str, present: list[str]) -> CheckResult:
     return _compare("device", wanted, wanted if wanted in present else ", ".join(present[-1:]))
 
 
-def _torch(manifest: Manifest) -> Iterator[Finding]:
+def _torch(manifest: Manifest) -> Iterator[CheckResult]:
     target = manifest.target
     on_cpu = target.gpu.startswith("cpu")
     gpus = [gpu.name_for(target.gpu) for gpu in local_gpus()]
@@ -53,7 +54,7 @@ def _torch(manifest: Manifest) -> Iterator[Finding]:
         yield _compare("torch", manifest.environment.get("torch"), torch_build())
 
 
-def _tensorrt_llm(manifest: Manifest, ranks: int) -> Iterator[Finding]:
+def _tensorrt_llm(manifest: Manifest, ranks: int) -> Iterator[CheckResult]:
     target, built = manifest.target, manifest.environment
     try:
         installed = probe(target.version)

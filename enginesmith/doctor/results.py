@@ -8,7 +8,7 @@ from enginesmith.redaction import redact
 from enginesmith.values import Value
 
 
-class Finding(Value):
+class CheckResult(Value):
     subject: str
     status: Literal["ok", "note", "missing", "mismatch"]
     """A note is a difference that does not stop an engine from loading."""
@@ -19,13 +19,13 @@ class Finding(Value):
         return self.status in ("missing", "mismatch")
 
 
-def missing(subject: str, why: object) -> Finding:
-    return Finding(subject=subject, status="missing", detail=redact(str(why)))
+def missing(subject: str, why: object) -> CheckResult:
+    return CheckResult(subject=subject, status="missing", detail=redact(str(why)))
 
 
-def attempt(subject: str, describe: Callable[[], str]) -> Finding:
+def attempt(subject: str, describe: Callable[[], str]) -> CheckResult:
     """Uses the checks that the real work does, so that both say the same."""
     try:
-        return Finding(subject=subject, status="ok", detail=describe())
+        return CheckResult(subject=subject, status="ok", detail=describe())
     except EnginesmithError as error:
         return missing(subject, error)
