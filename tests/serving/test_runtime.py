@@ -66,18 +66,22 @@ def test_it_reports_the_ids_that_the_repository_really_made(editable, tmp_path):
     assert recording.answers[0].prompt_ids == PROMPT[1:]
 
 
-def test_the_gate_blocks_a_wrong_template_and_a_wrong_stop_rule(editable, tiny_model, tmp_path):
-    """Its engine model also refuses log-probabilities, as those published earlier do."""
+def test_the_gate_blocks_a_wrong_chat_template(editable, tiny_model, tmp_path):
     config = json.loads((path := editable.tokenizer_dir / "tokenizer_config.json").read_text())
     config["chat_template"] = config["chat_template"].replace("assistant:", "bot:")
     path.write_text(json.dumps(config))
+    report = Gate(editable, tiny_model, tmp_path)(OpenAIRuntime())
+    assert "chat/1 should be" in report.runtimes["openai"].findings[0].evidence
+
+
+def test_the_gate_blocks_a_wrong_stop_rule(editable, tiny_model, tmp_path):
+    """Its engine model also refuses log-probabilities, as those published earlier do."""
     original = shutil.copytree(tiny_model, tmp_path / "original")
-    unknown_to_release = {"eos_token_id": [2, 3, *range(130, 260)]}
+    unknown_to_release = {"eos_token_id": [2, 3, *range(250, 260)]}
     (original / "generation_config.json").write_text(json.dumps(unknown_to_release))
     engine_model = next(editable.triton_template_dir.rglob("embedded_engine.py"))
     engine_model.write_text(engine_model.read_text().replace('    "return_log_probs",\n', ""))
-    report = Gate(editable, original, tmp_path)(OpenAIRuntime())
-    assert set(causes(report, "openai")) == {"other_tokenizer", "wrong_eos"}
+    assert causes(Gate(editable, original, tmp_path)(OpenAIRuntime()), "openai") == ["wrong_eos"]
 
 
 def test_an_unfilled_value_stops_the_server_and_is_named(editable, tmp_path):
