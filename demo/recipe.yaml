@@ -8,4 +8,4 @@ adapters:
   pirate: ../.demo/pirate
 
 validate:
-  runtimes: [python, cpp, triton]
+  runtimes: [python, cpp, triton, openai]
