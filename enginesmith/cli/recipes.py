@@ -1,5 +1,6 @@
 """`init` and `plan`."""
 
+import json
 import os
 import shlex
 from collections.abc import Iterator
@@ -55,12 +56,12 @@ def init(
 def plan(recipe: RecipeArgument, store: StoreOption = None, as_json: JsonOption = False) -> None:
     """Check a recipe without a GPU or a weight download, and say what would run and why."""
     from enginesmith.pipeline.context import Options
-    from enginesmith.pipeline.planning import plan_run
+    from enginesmith.pipeline.planning import load_checked, plan_run
     from enginesmith.pipeline.preview import preview
-    from enginesmith.recipe import load_recipe
     from enginesmith.store import open_store
 
-    document = preview(plan_run(load_recipe(recipe), open_store(store), Options(), download=False))
+    opened = open_store(store)
+    document = preview(plan_run(load_checked(recipe, opened), opened, Options(), download=False))
     if as_json:
         print_json(document)
     else:
@@ -83,5 +84,33 @@ def _describe(plan: dict[str, Any]) -> Iterator[str]:
     if plan["release"]:
         yield f"release: {plan['name']}@{plan['release'][:12]}"
     yield "limits: " + ", ".join(f"{name} {value}" for name, value in plan["limits"].items())
+    if plan["gpu_memory"]:
+        yield from _describe_memory(plan["gpu_memory"], plan["limits"]["max_batch_size"])
+    yield from _describe_prompts(plan["prompts"])
     yield f"command: {shlex.join(plan['build_command'])}"
     yield from (f"warning: {warning}" for warning in plan["warnings"])
+
+
+def _describe_memory(memory: dict[str, int], max_batch_size: int) -> Iterator[str]:
+    weights, working, cache, total = (
+        f"{memory[f'{part}_bytes'] / 2**30:.1f} GiB"
+        for part in ("weights", "working", "kv_cache", "total")
+    )
+    yield (
+        f"GPU memory, estimated: of each GPU's {total}, weights take {weights}, activations and "
+        f"CUDA {working}, and the KV cache {cache}"
+    )
+    sequences = memory["sequences"]
+    batch = f", but max_batch_size is {max_batch_size:,}" if sequences > max_batch_size else ""
+    yield (
+        f"  the KV cache holds {memory['kv_cache_tokens']:,} tokens, so {sequences:,} of the "
+        f"longest sequences ({memory['sequence_tokens']:,} tokens) fit at once{batch}"
+    )
+
+
+def _describe_prompts(prompts: dict[str, Any]) -> Iterator[str]:
+    calibration = f", and {prompts['calibration']:,} for calibration" * bool(prompts["calibration"])
+    yield f"prompts: {prompts['count']:,} of your own{calibration}"
+    for prompt in prompts["first"]:
+        is_printable = isinstance(prompt, str) and prompt.replace("\n", "").isprintable()
+        yield f"  {json.dumps(prompt, ensure_ascii=not is_printable)}"

@@ -8,6 +8,7 @@ from pydantic import Field, field_validator
 from enginesmith.engine.info import EngineInfo, Limits
 from enginesmith.engine.runtime import Runtime
 from enginesmith.errors import InputError
+from enginesmith.mistakes import all_mistakes, checking
 from enginesmith.prompts import Prompts
 from enginesmith.values import LONGEST_WAIT_SECONDS, BatchSize, Count, OneOrMore, Section, Tokens
 
@@ -46,6 +47,7 @@ def tightest_limits(runtimes: Iterable[Runtime], engine: EngineInfo) -> Limits:
     return min((runtime.limits(engine) for runtime in runtimes), key=longest_prompt)
 
 
+@all_mistakes()
 def check_prompts(
     settings: GateSettings, vocab_size: int, limits: Limits, has_tokenizer: bool
 ) -> None:
@@ -57,7 +59,8 @@ def check_prompts(
         )
     for number, prompt in enumerate(settings.prompts, start=1):
         if not isinstance(prompt, str):
-            check_prompt_ids(number, prompt, vocab_size, longest_prompt(limits), "the engine")
+            with checking():
+                check_prompt_ids(number, prompt, vocab_size, longest_prompt(limits), "the engine")
         elif not has_tokenizer:
             raise InputError(
                 f"validate: prompt {number} is text, but the model has no tokenizer. Give token "

@@ -7,9 +7,12 @@ from enginesmith import serving
 from enginesmith.errors import InputError
 from enginesmith.files import LFS_POINTER
 from enginesmith.gate.settings import check_prompt_ids, longest_prompt, tightest_limits
+from enginesmith.mistakes import all_mistakes, checking
 from enginesmith.pipeline.context import Context
+from enginesmith.pipeline.plan import Plan
 from enginesmith.pipeline.stage import Stage
 from enginesmith.sources.files import SourceFiles
+from enginesmith.store import Store
 
 
 def check_machine(context: Context, pending: Collection[Stage]) -> None:
@@ -25,11 +28,10 @@ def check_machine(context: Context, pending: Collection[Stage]) -> None:
             raise InputError(f"The {runtime.name} runtime cannot run here. {obstacle}")
 
 
-def check_tokenizer(context: Context) -> None:
+def check_tokenizer(plan: Plan, store: Store) -> None:
     """Refuse a tokenizer that does not load, and text prompts that do not fit the engine."""
-    plan = context.plan
     source, engine = plan.model.source, plan.model.expected_engine
-    folder = SourceFiles(source, context.store).small_files()
+    folder = SourceFiles(source, store).small_files()
     try:
         encode = _encoder(folder)
     except Exception as error:  # the tokenizers library raises plain Exception
@@ -38,9 +40,11 @@ def check_tokenizer(context: Context) -> None:
             "a git clone, run `git lfs pull`."
         ) from None
     longest = longest_prompt(tightest_limits(plan.load_runtimes(), engine))
-    for number, prompt in enumerate(plan.recipe.gate.prompts, start=1):
-        if encode and isinstance(prompt, str) and (ids := tuple(encode(prompt))):
-            check_prompt_ids(number, ids, engine.vocab_size, longest, "the engine")
+    with all_mistakes():
+        for number, prompt in enumerate(plan.recipe.gate.prompts, start=1):
+            if encode and isinstance(prompt, str) and (ids := tuple(encode(prompt))):
+                with checking():
+                    check_prompt_ids(number, ids, engine.vocab_size, longest, "the engine")
 
 
 def _encoder(folder: Path) -> Callable[[str], list[int]] | None:

@@ -67,7 +67,7 @@ class Runner:
         if not self.progress.release:
             self._reasons = reasons_to_run(self.context)
         if any(stage.name == "validate" for stage in pending):
-            check_tokenizer(self.context)
+            check_tokenizer(self.context.plan, self.context.store)
         if not self.context.options.use_pools:
             check_machine(self.context, pending)
         return bool(pending)

@@ -137,11 +137,10 @@ def _located(recipe: Recipe, folder: Path) -> Recipe:
     except InputError:
         check_without_model(recipe)
         raise
-    rest: dict[str, Any] = {
-        "adapters": {name: a for name, a in recipe.adapters.items() if a.reference in found},
-        "draft": recipe.draft if recipe.draft and recipe.draft.reference in found else None,
-    }
-    return recipe.model_copy(update=rest).with_sources(found.__getitem__)
+    if recipe.draft and recipe.draft.reference not in found:
+        recipe = recipe.model_copy(update={"draft": None})
+    lost = {name for name, adapter in recipe.adapters.items() if adapter.reference not in found}
+    return recipe.without_adapters(lost).with_sources(found.__getitem__)
 
 
 def _with_prompts(recipe: Recipe, folder: Path) -> Recipe:

@@ -1,6 +1,6 @@
 """The keys of a recipe. Each section's settings are declared beside the code that uses them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -9,6 +9,7 @@ from enginesmith.bench.settings import BenchSettings
 from enginesmith.gate.settings import GateSettings
 from enginesmith.serving.settings import ServingSettings
 from enginesmith.sources.locations import Kind, Reference
+from enginesmith.toolchains.flags import read_flags
 from enginesmith.toolchains.settings import Quantization, ToolchainSettings
 from enginesmith.values import MAX_ADAPTERS, MAX_DRAFT_TOKENS, Count, Dtype, Name, Section
 
@@ -97,6 +98,15 @@ class Recipe(Pinnable):
         if not isinstance(data, dict):
             return data
         return {key: v for key, v in data.items() if not (v is None and key in sections)}
+
+    def without_adapters(self, names: Collection[str]) -> "Recipe":
+        """A copy to check further after these adapters were refused, and without their flags."""
+        if not names:
+            return self
+        kept = {name: adapter for name, adapter in self.adapters.items() if name not in names}
+        flags = read_flags(self.build)
+        build = {name: v for name, v in flags.items() if name not in ("lora_dir", "lora_plugin")}
+        return self.model_copy(update={"adapters": kept, "build": build})
 
     def with_sources(self, move: Callable[[Reference], Reference]) -> "Recipe":
         """A copy whose model, draft and adapters have each been through `move`."""

@@ -1,11 +1,13 @@
 """Rough needs of each stage, from the model's config alone."""
 
 import math
+from collections.abc import Sequence
 
+from enginesmith.gpus import GIB as GIB
+from enginesmith.gpus import GpuKind
 from enginesmith.toolchains.interface import EnginePlan, EngineRequest
 from enginesmith.values import DTYPE_BYTES, Value
 
-GIB = 1 << 30
 _CALIBRATION_PACE = 600
 _QUANTIZED_BYTES = {"int8_weight_only": 1, "fp8": 1, "int4_weight_only": 0.5, "int4_awq": 0.5}
 
@@ -21,7 +23,23 @@ class Estimate(Value):
     """Where the target is a GPU."""
 
 
+class GpuMemory(Value):
+    """How the memory of the fullest GPU is shared out while it serves."""
+
+    total_bytes: int
+    weights_bytes: int
+    working_bytes: int
+    """CUDA itself, and the activations of one step."""
+    kv_cache_bytes: int
+    kv_cache_tokens: int
+    sequence_tokens: int
+    """What one sequence of full length keeps in the KV cache."""
+    sequences: int
+    """How many of those fit in it at once."""
+
+
 def estimate(request: EngineRequest, plan: EnginePlan) -> dict[str, Estimate]:
+    """The needs of each stage, by its name."""
     model, ranks = request.model, request.tp_size * request.pp_size
     source = _source_bytes(request)
     rank = rank_weight_bytes(request)
@@ -49,6 +67,47 @@ def estimate(request: EngineRequest, plan: EnginePlan) -> dict[str, Estimate]:
     }
 
 
+def gpu_memory(
+    engines: Sequence[tuple[EngineRequest, EnginePlan]],
+    gpu: GpuKind,
+    cache_fraction: float,
+    max_cache_tokens: int | None = None,
+) -> GpuMemory:
+    """For a model, which comes first, and a draft that shares its GPU."""
+    request, plan = engines[0]
+    total = int(gpu.memory_gib * GIB)
+    weights = sum(rank_weight_bytes(each) for each, _ in engines)
+    working = GIB + sum(_activation_bytes(*engine) for engine in engines)
+    token_bytes = max(1, rank_kv_cache_bytes(request, 1))
+    tokens = int(max(0, total - weights - working) * cache_fraction / token_bytes)
+    tokens = min(tokens, max_cache_tokens or tokens)
+    length = cached_tokens(request, plan.limits.max_seq_len)
+    return GpuMemory(
+        total_bytes=total,
+        weights_bytes=weights,
+        working_bytes=working,
+        kv_cache_bytes=tokens * token_bytes,
+        kv_cache_tokens=tokens,
+        sequence_tokens=length,
+        sequences=tokens // length,
+    )
+
+
+def cached_tokens(request: EngineRequest, max_seq_len: int) -> int:
+    """How many tokens of a full sequence the KV cache keeps: no more than a window holds."""
+    return min(max_seq_len, request.model.sliding_window or max_seq_len)
+
+
+def _activation_bytes(request: EngineRequest, plan: EnginePlan) -> int:
+    """Layers reuse one workspace, so it is one layer's at max_num_tokens, and a batch's logits."""
+    model, limits = request.model, plan.limits
+    width = 6 * model.hidden_size + 3 * model.intermediate_size // request.tp_size
+    rows = (
+        limits.max_num_tokens if plan.flags.get("gather_context_logits") else limits.max_batch_size
+    )
+    return limits.max_num_tokens * width * DTYPE_BYTES[request.dtype] + rows * model.vocab_size * 4
+
+
 def rank_weight_bytes(request: EngineRequest) -> int:
     """Of the fullest rank. The embedding is never split, and it and the head never quantized."""
     model, full = request.model, DTYPE_BYTES[request.dtype]
@@ -62,6 +121,7 @@ def rank_weight_bytes(request: EngineRequest) -> int:
 
 
 def rank_kv_cache_bytes(request: EngineRequest, tokens: int) -> int:
+    """What this many tokens take in one rank's KV cache."""
     model, quantization = request.model, request.quantization
     each = 1 if quantization and quantization.kv_cache else DTYPE_BYTES[request.dtype]
     heads = math.ceil(model.num_kv_heads / request.tp_size)

@@ -3,7 +3,8 @@
 import pytest
 
 from enginesmith.errors import InputError
-from enginesmith.toolchains.estimates import GIB, estimate
+from enginesmith.gpus import GPUS
+from enginesmith.toolchains.estimates import GIB, estimate, gpu_memory
 from enginesmith.toolchains.interface import EngineRequest
 from tests.trtllm.support import LLAMA_3B, NEW, OLD, lora, plan, toolchain
 
@@ -161,6 +162,16 @@ def test_estimates_follow_the_model_and_its_layout():
     assert split["build"].memory_bytes < whole["build"].memory_bytes
     assert [stage.gpus for stage in split.values()] == [0, 0, 1, 4]
     assert (small["convert"].gpus, whole["convert"].gpus) == (1, 0)
+
+
+def test_the_kv_cache_takes_its_share_of_what_the_weights_leave():
+    request = EngineRequest(model=LLAMA_3B, dtype="float16", flags="--max_seq_len 4096")
+    engine = request, toolchain(NEW).plan(request)
+    memory = gpu_memory([engine], GPUS["A100-40GB"], 0.9)
+    free = 40 * GIB - memory.weights_bytes - memory.working_bytes
+    token_bytes = 2 * 28 * 8 * 128 * 2  # keys and values, layers, KV heads, head size, float16
+    assert memory.sequences == 0.9 * free // (4096 * token_bytes) == 64
+    assert gpu_memory([engine, engine], GPUS["A100-40GB"], 0.9).sequences < 50
 
 
 @pytest.mark.parametrize("module", ["mlp_gate", "mlp_h_to_4h"])

@@ -4,7 +4,12 @@ from collections.abc import Iterator
 
 from enginesmith.gpus import GpuKind
 from enginesmith.mistakes import mistake
-from enginesmith.toolchains.estimates import GIB, rank_kv_cache_bytes, rank_weight_bytes
+from enginesmith.toolchains.estimates import (
+    GIB,
+    cached_tokens,
+    rank_kv_cache_bytes,
+    rank_weight_bytes,
+)
 from enginesmith.toolchains.flags.agreement import TYPED_PLUGINS
 from enginesmith.toolchains.flags.table import Series
 from enginesmith.toolchains.interface import EngineRequest
@@ -157,7 +162,7 @@ def _contradictions(
 
 
 def _check_memory(request: EngineRequest, flags: Flags, gpu: GpuKind) -> Iterator[str]:
-    length = min(flags["max_seq_len"], request.model.sliding_window or flags["max_seq_len"])
+    length = cached_tokens(request, flags["max_seq_len"])
     weights = rank_weight_bytes(request) / GIB
     cache = rank_kv_cache_bytes(request, length) / GIB * (flags["kv_cache_type"] != "disabled")
     room = gpu.memory_gib
