@@ -160,5 +160,5 @@ def table_row(name):
 
 
 def test_the_manual_shows_the_table():
-    page = (Path(__file__).parents[2] / "docs" / "architectures.md").read_text().splitlines()
+    page = (Path(__file__).parents[2] / "docs" / "model-support.md").read_text().splitlines()
     assert [line for line in page if line.startswith("| `")] == [*map(table_row, ARCHITECTURES)]

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from enginesmith.errors import InputError
+from enginesmith.model.attention import rope_type
 from enginesmith.model.spec import ModelSpec
 from enginesmith.toolchains.flags.table import OLDEST, Series
 from enginesmith.toolchains.interface import EngineRequest
@@ -160,22 +161,15 @@ def _features(request: EngineRequest, row: Architecture) -> Iterator[tuple[Suppo
         yield support, f" with {method}", "choose another `quantization`"
     if quantization and quantization.kv_cache and not by_modelopt:
         yield row.int8_kv_cache, f" with {method} and a quantized KV cache", "remove kv_cache"
-    if kind := rope_kind(request.model):
+    if (kind := rope_type(request.model.rope_scaling)) != "default":
         support = row.yarn if kind == "yarn" and row.rope_scaling == ALWAYS else row.rope_scaling
         way_out = "remove the scaling from config.json if it was added to lengthen the context"
         yield support, f" with {kind} RoPE scaling", way_out
 
 
-def rope_kind(model: ModelSpec) -> str | None:
-    """Return the kind of the model's RoPE scaling, such as llama3, or None if it has none."""
-    scaling = model.rope_scaling or {}
-    kind = scaling.get("rope_type", scaling.get("type"))
-    return None if kind == "default" else kind
-
-
 def _yarn_problems(model: ModelSpec) -> Iterator[str]:
     """Yield the settings of YaRN that transformers obeys and TensorRT-LLM reads differently."""
-    if rope_kind(model) != "yarn":
+    if rope_type(model.rope_scaling) != "yarn":
         return
     scaling = model.rope_scaling or {}
     scales = scaling.get("mscale", 1), scaling.get("mscale_all_dim", 0)

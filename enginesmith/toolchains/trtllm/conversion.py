@@ -8,14 +8,13 @@ from typing import Any
 
 from enginesmith.errors import StageError
 from enginesmith.files import read_json, write_json
+from enginesmith.model.attention import context_length, rope_type
 from enginesmith.model.spec import ModelSpec
 from enginesmith.processes import run_process
 from enginesmith.toolchains.estimates import conversion_timeout
 from enginesmith.toolchains.interface import ConvertJob
-from enginesmith.toolchains.trtllm.architectures import rope_kind
 from enginesmith.toolchains.trtllm.environment import SCRIPTS, activated
 from enginesmith.toolchains.trtllm.explanations import explain, last_lines
-from enginesmith.toolchains.trtllm.resolution import context_length
 from enginesmith.toolchains.trtllm.staging import stage_model
 
 log = logging.getLogger(__name__)
@@ -101,7 +100,7 @@ def _finish_checkpoint(
             expected[field] = (quantization[field], written.get(field))
     if model.family or (source.get("rope_theta") and "rotary_base" in config):
         expected["rope_theta"] = (model.rope_base, config.get("rotary_base"))
-    if rope_kind(model) not in ("longrope", "su"):  # which are stored under other keys
+    if rope_type(model.rope_scaling) not in ("longrope", "su"):  # which are stored under other keys
         scalings = model.rope_scaling or {}, config.get("rotary_scaling") or {}
         expected["rope_scaling factor"] = (scalings[0].get("factor"), scalings[1].get("factor"))
     for field, (wanted, found) in expected.items():
@@ -122,8 +121,10 @@ def _omitted_settings(
         settings["sliding_window"] = model.sliding_window
     elif model.layer_windows:
         settings["layer_windows"] = model.layer_windows
-    if rope_kind(model) == "yarn":  # the engine's table of angles has only this many rows
-        settings["max_position_embeddings"] = context_length(model)
+    if rope_type(model.rope_scaling) == "yarn":  # this sizes the engine's table of angles
+        settings["max_position_embeddings"] = context_length(
+            model.max_positions, model.rope_scaling
+        )
     if source.get("norm_topk_prob") and model.architecture.startswith("Qwen"):
         settings["moe"] = config["moe"] | {"normalization_mode": _RENORMALIZE}
     return settings

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from enginesmith.mistakes import mistake
+from enginesmith.model import attention
 from enginesmith.model.spec import ModelSpec
 from enginesmith.toolchains.flags import (
     check_agreement,
@@ -70,11 +71,9 @@ def resolve(request: EngineRequest, series: Series) -> Resolution:
 def context_length(model: ModelSpec) -> int:
     """Return the model's context after RoPE scaling, which is the default of max_seq_len."""
     scaling = model.rope_scaling or {}
-    kind, factor = scaling.get("type", scaling.get("rope_type")), float(scaling.get("factor") or 1)
-    if kind in ("su", "longrope", "llama3"):  # already counted in `max_positions`
-        return model.max_positions
-    if kind == "yarn":  # some configs count it there, and others do not
-        return max(model.max_positions, math.ceil((model.original_max_positions or 0) * factor))
+    if attention.rope_type(scaling) in ("su", "longrope", "llama3", "yarn"):
+        return attention.context_length(model.max_positions, scaling)
+    factor = float(scaling.get("factor") or 1)  # the builder applies any other kind's
     return math.ceil(model.max_positions * factor)
 
 

@@ -53,8 +53,11 @@ class LLM(AbstractContextManager):
         return [self._one(prompt["prompt_token_ids"], *rest) for prompt, *rest in requests]
 
     def _one(self, prompt, sampling, adapter):
-        if len(prompt) > self.max_input_len:
-            raise ValueError(f"The prompt length ({len(prompt)}) exceeds max_input_len")
+        if len(prompt) > self.max_num_tokens:
+            raise ValueError(
+                f"The sum of prompt length ({len(prompt):.1f}), query length (0) should not exceed "
+                f"max_num_tokens ({self.max_num_tokens})"
+            )
         rows = adapter and _lora.read_peft(adapter.lora_path, self.lora_config.lora_target_modules)
         ids, reason, log_probs = self._model.generate(
             prompt,
