@@ -26,6 +26,7 @@ class WorkArea:
         self._scratch = self.root / "scratch"
         self._digests = self.root / "digests"
         self._limit_bytes = limit_bytes
+        self._bytes_since_trim = limit_bytes
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
@@ -64,10 +65,14 @@ class WorkArea:
         """A copy that `fill` makes once. After an interruption it finds what it had written."""
         with self.using(name), self.filling(name) as folder:
             if not folder.exists():
-                self.trim()
+                # Trimming measures every copy, which is too slow to do for each of many small ones.
+                if self._bytes_since_trim >= self._limit_bytes // 100:
+                    self.trim()
+                    self._bytes_since_trim = 0
                 partial_of(folder).mkdir(exist_ok=True)
                 fill(partial_of(folder))
                 partial_of(folder).rename(folder)
+                self._bytes_since_trim += _size(folder)
             return folder
 
     def trim(self, incoming_bytes: int = 0) -> int:
