@@ -18,7 +18,7 @@ pp_size: 1
 # toolchain: {{name: tensorrt_llm, version: 1.2.1, gpu: A100-80GB}}
 toolchain: {{name: torch}}
 
-build:  # trtllm-build's own names, or one pasted string of flags
+build:  # trtllm-build's own names, or your whole command after `build: |`
   # max_batch_size: 8
   # max_seq_len: 4096
 
