@@ -20,7 +20,6 @@ from enginesmith.values import Name, Value
 
 Outcome = Literal["moved", "unchanged", "held", "superseded"]
 Action = Literal["build", "scheduled", "promote", "rollback"]
-_Item = TypeVar("_Item")
 
 
 class Revocation(Document):
@@ -69,6 +68,9 @@ class Move(Value):
     action: Action
     at: AwareDatetime
     by: str
+
+
+_Item = TypeVar("_Item", Move, Verdict)
 
 
 class Pointer(BaseModel, defer_build=True):
@@ -138,7 +140,7 @@ class Catalog(Document):
         for release_id, verdicts in other.verdicts.items():
             if _catch_up(self.verdicts.setdefault(release_id, []), verdicts):
                 lacked.append(f"the last verdict on {short(release_id)}")
-        _catch_up(self.collected, other.collected)
+        self.collected[:] = dict.fromkeys([*self.collected, *other.collected])
         listed, on_channels = {r.id: r for r in self.releases}, self.channels_at()
         for release in other.releases:
             if release.id not in listed and (release.revoked or release.id in on_channels):
@@ -248,8 +250,11 @@ class Catalog(Document):
 
 
 def _catch_up(mine: list[_Item], theirs: list[_Item]) -> bool:
-    """Merge two lists that only ever grow, into the first; return whether it lacked anything."""
+    """Merge two histories into the first; return whether it lacked anything."""
     if mine[: len(theirs)] == theirs or set(theirs) <= set(mine):
         return False
-    mine[:] = dict.fromkeys([*theirs, *mine])
+    if theirs[: len(mine)] == mine:
+        mine[:] = theirs
+    else:  # each went on without the other, so only the time tells which decision stands
+        mine[:] = sorted(dict.fromkeys(theirs + mine), key=lambda each: each.at)
     return True

@@ -15,7 +15,7 @@ from enginesmith.store.leases import pinned
 from enginesmith.store.threads import in_parallel
 
 # What people uploaded. No build can make it again.
-_UPLOADS = (f"{layout.RECORDS}upload/", f"{layout.RECORDS}source/")
+_UPLOADED_KINDS = {"upload", "source", "calibration"}
 
 
 @dataclass(frozen=True)
@@ -145,8 +145,7 @@ class Survey:
         current = catalog.channels_at()
         for manifest in in_parallel(partial(self._reader.manifest, name), kept):
             self._needed.update(map(manifest.prefix, manifest.parts.values()))
-            if manifest.id in current:
-                self._keep_records(manifest)
+            self._keep_records(manifest, only_uploads=manifest.id not in current)
         staying = kept | {release.id for release in catalog.releases if release.revoked}
         return {
             entry.key: entry
@@ -154,15 +153,16 @@ class Survey:
             if release_id not in staying and not self._is_needed(entry.key)
         }
 
-    def _keep_records(self, manifest: Manifest | None) -> None:
+    def _keep_records(self, manifest: Manifest | None, *, only_uploads: bool = False) -> None:
         for kind, keys in manifest.records.items() if manifest else ():
-            self._needed.update(layout.record(kind, key) for key in keys)
+            if kind in _UPLOADED_KINDS or not only_uploads:
+                self._needed.update(layout.record(kind, key) for key in keys)
 
     def _survey_records(self, garbage: Garbage) -> None:
         entries = [e for e in self._backend.entries(layout.RECORDS) if layout.is_document(e.key)]
         records = in_parallel(lambda e: Record.salvage(self._backend.read(e.key), e.key), entries)
         for entry, record in zip(entries, records, strict=True):
-            unsure = garbage.left_alone and entry.key.startswith(_UPLOADS)
+            unsure = garbage.left_alone and entry.key.split("/")[-2] in _UPLOADED_KINDS
             if entry.modified <= self._cutoff and not (unsure or self._is_needed(entry.key)):
                 garbage.records[entry.key] = entry
                 garbage.kinds |= {record.prefix: record.kind} if record else {}

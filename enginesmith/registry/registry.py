@@ -66,7 +66,9 @@ class Registry(Reader):
                 raise ValueError(f"a {record.kind} is never published")
         catalog = self.catalog(name)
         catalog.check_toolchain(details.target.toolchain)
-        previous = catalog.with_key(release_key) if replace else None
+        previous = catalog.with_key(release_key)
+        if previous and not replace:
+            catalog.check_not_revoked(previous)
         # Writing a manifest makes a release, so runs with one key take turns.
         with self.store.pins(), self.store.lease("manifest", key_of([name, release_key])):
             shared = {
@@ -77,7 +79,7 @@ class Registry(Reader):
                 if record.files
             }
             existing = self.find(name, release_key)
-            if existing and not (previous and previous.id == existing.id):
+            if existing and not (replace and previous and previous.id == existing.id):
                 return existing
             fields = details.model_dump(mode="json", include=set(Details.model_fields))
             for kind, key in sorted({(record.kind, record.key) for record in parts.values()}):

@@ -50,6 +50,15 @@ def test_gc_keeps_what_channels_rollbacks_and_the_nightly_run_need(registry):
     assert registry.rollback("llama", "latest", current.id).id == previous.id
 
 
+def test_uploads_stay_for_as_long_as_any_release_that_rests_on_them(local):
+    records = {kind: ["k"] for kind in ("upload", "source", "calibration", "checkpoint")}
+    for kind in records:
+        local.store.produce(kind, "k", maker({"a": kind.encode()}))
+    publish(local.store, "shipped", records=records, channel=None)
+    collect(local, Retention(keep=1, days=0), grace_seconds=0)
+    assert [bool(local.store.lookup(kind, "k")) for kind in records] == [True, True, True, False]
+
+
 def test_retention_keeps_the_newest_and_the_recent(local):
     ids = [publish(local.store, label, channel=None).id for label in "123"]
     assert not find_garbage(local, Retention(keep=0, days=1)).places

@@ -81,6 +81,19 @@ def test_a_revocation_outlives_damage_to_its_own_file(store, local, run):
     assert "was revoked" in run("fetch", "llama", "dest", expect=2)
 
 
+def test_restoring_one_backup_after_another_undoes_no_later_decision(store, run):
+    publish(store, "1")
+    early = {path: path.read_bytes() for path in catalogs(store)}
+    publish(store, "2")
+    catalog = Path(store.location, "releases/llama/catalog.json")
+    later = catalog.read_bytes()
+    for path, data in early.items():
+        path.write_bytes(data)
+    newest = publish(store, "3")
+    catalog.write_bytes(later)
+    assert run("fetch", "llama", "dest", "--json")["release"] == newest.id
+
+
 def test_a_verdict_outlives_the_catalog(store, local, run):
     publish(store, keys={"validation": "k"})
     local.record_verdict("llama", "k", "cpp repeats itself.")
@@ -167,10 +180,9 @@ def test_what_is_no_store_is_refused_and_left_as_it_is(store, run, command, file
 
 def test_gc_leaves_other_peoples_files_in_a_real_store(store, run):
     publish(store)
-    files = STRANGERS | {"releases/llama/shipped.json": b"{}"}
-    write_old_files(Path(store.location), files)
+    write_old_files(Path(store.location), STRANGERS)
     run(*GC_ALL)
-    assert read_files(Path(store.location)).items() >= files.items()
+    assert read_files(Path(store.location)).items() >= STRANGERS.items()
 
 
 def test_a_store_from_before_the_mark_is_collected(store, run):

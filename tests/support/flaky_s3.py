@@ -11,6 +11,7 @@ _ERRORS = {
     "busy": (503, "SlowDown"),
     "full": (507, "XMinioStorageFull"),
     "expired": (400, "ExpiredToken"),
+    "throttled": (400, "Throttling"),
     "invalid": (400, "InvalidRequest"),
     "denied": (403, "AccessDenied"),
     "precondition": (412, "PreconditionFailed"),
@@ -22,12 +23,14 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def forward(self):
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        body = self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.requests.append((self.command, self.path, len(body)))
         fault = self.server.fault(self)
         if fault in _ERRORS:
             status, code = _ERRORS[fault]
             error = f"<Error><Code>{code}</Code><Message>{fault}</Message></Error>".encode()
+            if self.path == "/":  # STS
+                error = b"<ErrorResponse>" + error + b"</ErrorResponse>"
             return self.answer(status, {"Content-Length": len(error)}, error)
         upstream = http.client.HTTPConnection(self.server.upstream)
         headers = {name: value for name, value in self.headers.items() if name != "Expect"}

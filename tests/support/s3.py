@@ -202,7 +202,7 @@ def folder_location(tmp_path):
     return str(tmp_path / "the store")
 
 
-@pytest.fixture(params=["folder", "moto", "minio"])
+@pytest.fixture(params=["folder", "seaweedfs", "minio"])
 def store_location(request):
     """An empty store of each kind in turn."""
     return request.getfixturevalue(f"{request.param}_location")
