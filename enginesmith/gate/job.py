@@ -28,6 +28,10 @@ class GateJob:
     """Receives each runtime's logs and recording, under its name."""
     digests: Mapping[str, str] = field(default_factory=dict)
     """Digests for the verdict keys, named engine, draft, tokenizer, serving, model, adapters/X."""
+    sources: Mapping[str, str] = field(default_factory=dict)
+    """What the report says was judged, by label, such as `model` or `engine key`."""
+    mismatch: Callable[[str], str | None] = lambda _: None
+    """Says why `model` or `adapters/X` is not what the engine was built from, if that is known."""
     checkpoint: Callable[[], Path] | None = None
     """Gets the checkpoint after a failure, to tell a bad conversion from a bad runtime."""
     draft_tokenizer: Path | None = None

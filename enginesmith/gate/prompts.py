@@ -60,8 +60,13 @@ class PromptWriter:
 
     def whole(self, text: str) -> Prompt:
         """Read text as a client's is read: with BOS if the tokenizer adds one, but never two."""
-        if self._tokens.adds_bos:
-            text = text.removeprefix(self._tokenizer.bos_token or "") or text
+        if self._tokens.adds_bos and (bos := self._tokenizer.bos_token):
+            rest = text.removeprefix(bos)
+            if not rest or rest.startswith(bos):
+                # Servers drop a doubled BOS, so only ids can say this.
+                ids = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+                return Prompt(tuple(ids))
+            text = rest
         return Prompt(tuple(self._tokenizer.encode(text, verbose=False)), text)
 
     def plain(self, text: str, length: int | None = None) -> Prompt:

@@ -34,7 +34,7 @@ class Sample(Value):
     """The reference's choice at `first_bad`."""
     problem: str | None = None
     reference_answer: str | None = None
-    """For the first few wrong answers."""
+    """The reference's own answer. Only the first few wrong answers get one."""
 
 
 class Check(Value):
@@ -61,6 +61,32 @@ class Measurement(Value):
     """The lowest; it is higher at positions where the noise is."""
     mean_regret: float
     mean_limit: float
+    log_prob_error: float | None = None
+    """The root mean square error of the log-probabilities, in floors, if the runtime gave any."""
+    log_prob_limit: float | None = None
+
+    def describe(self) -> str:
+        """Give the figures and their limits in words."""
+        regret = (
+            f"Regret reaches {self.max_regret:.3g} (limit {self.token_limit:.2g}) and averages "
+            f"{self.mean_regret:.2g} (limit {self.mean_limit:.2g})."
+        )
+        if self.log_prob_error is None:
+            return regret
+        return (
+            f"{regret} Log-probabilities are off by {self.log_prob_error:.1f} noise floors "
+            f"(limit {self.log_prob_limit:g})."
+        )
+
+    def describe_change(self, after: "Measurement") -> str:
+        """Say how the figures fall from these to those of `after`, as part of a sentence."""
+        regret = f"the largest regret goes from {self.max_regret:.3g} to {after.max_regret:.2g}"
+        if self.log_prob_error is None:
+            return f"{regret} and the mean from {self.mean_regret:.2g} to {after.mean_regret:.2g}"
+        return (
+            f"{regret} and the error in log-probabilities from {self.log_prob_error:.1f} to "
+            f"{after.log_prob_error:.1f} noise floors"
+        )
 
 
 class Finding(Value):
@@ -74,6 +100,11 @@ class Finding(Value):
     stage: Literal["conversion", "runtime"] | None = None
     """Where the fault came in, if known."""
     stage_evidence: str | None = None
+    layer: int | None = None
+    """The layer that the fault is in, counted from 0, if the evidence is clear."""
+    block: Literal["attention", "mlp"] | None = None
+    scores_by_layer: dict[str, tuple[float, ...]] = {}
+    """For `attention`, `mlp` or `adapter`: how well the errors line up with each layer's."""
 
 
 class GroupResult(Value):
@@ -121,6 +152,19 @@ class RuntimeReport(Value):
         return "could_not_run" if "could_not_run" in statuses else "passed"
 
     @property
+    def has_log_probs(self) -> bool | None:
+        """Whether its log-probabilities were judged too. None if it answered nothing."""
+        measured = [group.measurement for group in self.groups if group.measurement]
+        return any(each.log_prob_error is not None for each in measured) if measured else None
+
+    def checks_by_outcome(self) -> dict[str, str]:
+        """List the checks that failed and those that passed."""
+        statuses = {name: check.status for name, check in self.checks.items()}
+        failed = [name for name in statuses if statuses[name] not in ("passed", "skipped")]
+        passed = [name for name in statuses if statuses[name] == "passed"]
+        return {"failed": ", ".join(failed) or "none", "passed": ", ".join(passed) or "none"}
+
+    @property
     def acceptance_rate(self) -> float | None:
         rates = (group.acceptance_rate for group in self.groups)
         return next((rate for rate in rates if rate is not None), None)
@@ -139,6 +183,10 @@ class Report(Value):
     rule: str
     settings: dict[str, Any]
     notes: tuple[str, ...] = ()
+    judged_at: str = ""
+    """The time in UTC, in ISO 8601."""
+    sources: dict[str, str] = {}
+    """What was judged, by label: the model, each adapter, and the engine's key."""
     timings: dict[str, float] = {}
     """Seconds spent in each runtime and in the reference. Empty if every verdict was cached."""
     stages: dict[str, dict[str, float]] = {}
@@ -159,6 +207,9 @@ class Report(Value):
                 continue
             for finding in runtime.findings:
                 lines += [f"{name}: {finding.summary} {finding.evidence}", f"  Fix: {finding.fix}"]
+            lines += [
+                f"  Checks {how}: {them}" for how, them in runtime.checks_by_outcome().items()
+            ]
             lines.append(f"  Reproduce: {runtime.reproduce}")
         return "\n".join([*lines, *self.notes])
 

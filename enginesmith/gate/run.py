@@ -3,10 +3,13 @@
 import logging
 import time
 from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
 
 from pydantic import ValidationError
 
 from enginesmith.engine.runtime import Recording, Runtime
+from enginesmith.errors import InputError
 from enginesmith.files import read_json
 from enginesmith.gate import suite
 from enginesmith.gate.job import GateJob, VerdictCache
@@ -17,6 +20,8 @@ from enginesmith.gate.report import Finding, GroupResult, Report, RuntimeReport,
 from enginesmith.gate.settings import JUDGE_VERSION, identity
 from enginesmith.gate.suite import Group, Suite
 from enginesmith.hashing import key_of
+from enginesmith.model.attention import context_length
+from enginesmith.model.config import read_model
 
 __all__ = ["GateJob", "judge_recordings", "pending_groups", "record_answers", "run_gate"]
 
@@ -81,14 +86,31 @@ def _plan_groups(job: GateJob, runtime: Runtime) -> dict[str, Group]:
     """Return every group of requests for a runtime, by verdict key."""
     engine = job.bundle.engine
     limits = runtime.limits(engine)
-    context = read_json(job.model_dir / "config.json").get("max_position_embeddings")
-    if isinstance(context, int) and 1 < context < limits.max_seq_len:
+    context, boundaries = _model_lengths(job.model_dir)
+    if 1 < context < limits.max_seq_len:
         # Past its context the original is no reference: it may not even run.
         limits = limits.model_copy(update={"max_seq_len": context})
     speculates = runtime.speculates and job.bundle.draft_dir is not None
-    planned = Suite(job.settings, job.tokens, engine.vocab_size, limits, runtime.name)
+    planned = Suite(job.settings, job.tokens, engine.vocab_size, limits, runtime.name, boundaries)
     groups, version = planned.groups(sorted(job.adapters), speculates), runtime.installed_version()
     return {_verdict_key(job, runtime, version, group): group for group in groups}
+
+
+def _model_lengths(model_dir: Path) -> tuple[int, dict[str, int]]:
+    """Return a model's context length, or 0, and the lengths past which it attends otherwise."""
+    try:
+        model = read_model(model_dir)
+    except InputError:  # a server may run a model that no engine can be built from
+        config = read_json(model_dir / "config.json")
+        context, windows = config.get("max_position_embeddings"), {config.get("sliding_window")}
+        original = (config.get("rope_scaling") or {}).get("original_max_position_embeddings")
+    else:
+        context = context_length(model.max_positions, model.rope_scaling)
+        windows, original = set(model.layer_windows), model.original_max_positions
+    boundaries = {f"the window of {size:,}": size for size in sorted(filter(None, windows))}
+    if original:
+        boundaries[f"the original context of {original:,}"] = original
+    return context or 0, boundaries
 
 
 def _verdict_key(job: GateJob, runtime: Runtime, version: str, group: Group) -> str:
@@ -103,7 +125,7 @@ def _verdict_key(job: GateJob, runtime: Runtime, version: str, group: Group) -> 
             "runtime": [engine.toolchain, engine.version, runtime.name, version],
             "group": [group.name, group.adapters, group.skipped],
             "requests": [[request.model_dump() for request in batch] for batch in group.batches],
-            "rules": [JUDGE_VERSION, job.settings.tolerance],
+            "rules": [JUDGE_VERSION, job.settings.tolerance, job.settings.log_probs],
         }
     )
 
@@ -152,6 +174,11 @@ def _report(
     if not any(each.executes_engine and not each.advisory for each in runtimes.values()):
         notes.append("None of these runtimes executes the built engine. A release needs one: cpp.")
         verdict = worst([verdict, "could_not_run"]) if job.for_release else verdict
+    if tokens_only := [name for name, each in runtimes.items() if each.has_log_probs is False]:
+        notes.append(
+            f"Judged by tokens alone, without log-probabilities: {', '.join(tokens_only)}. "
+            "The smallest faults can pass that way, and a faulty block cannot be located."
+        )
     engine = job.bundle.engine
     parts = [f"{engine.toolchain} {engine.version}", engine.dtype, engine.quantization]
     return Report(
@@ -163,5 +190,7 @@ def _report(
         rule=describe_rule(Precision.of(engine), job.settings.tolerance),
         settings=identity(job.settings) | {"prompts": len(job.settings.prompts)},
         notes=tuple(notes),
+        judged_at=datetime.now(UTC).isoformat(timespec="seconds"),
+        sources=dict(job.sources),
         timings=timings,
     )

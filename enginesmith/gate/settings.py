@@ -28,11 +28,15 @@ class GateSettings(Section):
     suite: Literal["standard", "none"] = "standard"
     max_new_tokens: Tokens = 32
     long_prompt_tokens: Tokens = 4096
-    """The long prompt has this length, or the longest that the runtime takes."""
+    """The long prompt's length, if the runtime takes that much."""
+    max_long_prompt_tokens: Tokens = 40_000
+    """It grows up to this length to cross the model's attention windows and original context."""
     long_generation_tokens: Tokens = 128
     max_batch_size: BatchSize = 8
     tolerance: Annotated[float, Field(ge=0.5, le=10)] = 1.0
     """Multiplies the measured noise floor, and with it every limit."""
+    log_probs: bool = True
+    """Whether log-probabilities are judged too, in the runtimes that give them."""
     timeout_seconds: Annotated[Count, Field(le=LONGEST_WAIT_SECONDS)] = 1800
     """For each runtime."""
 

@@ -1,6 +1,6 @@
 """The requests that a runtime is asked, fitted to its limits and grouped by what they depend on."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import cycle
 
@@ -47,8 +47,17 @@ class Suite:
     """Writes one runtime's requests. Their ids name the check, and match across runtimes."""
 
     def __init__(
-        self, settings: GateSettings, tokens: Tokens, vocab_size: int, limits: Limits, runtime: str
+        self,
+        settings: GateSettings,
+        tokens: Tokens,
+        vocab_size: int,
+        limits: Limits,
+        runtime: str,
+        boundaries: Mapping[str, int] | None = None,
     ) -> None:
+        """`boundaries` names the lengths past which the model attends in another way."""
+        reachable = (boundaries or {}).items()
+        self._boundaries = {name: at for name, at in reachable if at < limits.max_seq_len - 1}
         self._settings, self._tokens, self._limits = settings, tokens, limits
         self._end_ids = tuple(id_ for id_ in tokens.end_ids if id_ < vocab_size)
         self._batch_size = min(limits.max_batch_size, settings.max_batch_size)
@@ -96,7 +105,8 @@ class Suite:
             for request in self._requests(check, found)
         ]
         if self._settings.suite == "none":
-            return Group(BASE, self._pack(requests))
+            reached = max(len(request.prompt_ids) for request in requests)
+            return Group(BASE, self._pack(requests), skipped=self._not_crossed(reached))
         skipped = {
             check: "the model has no usable chat template"
             for check, found in self._prompts.items()
@@ -112,7 +122,9 @@ class Suite:
             skipped[END_IDS] = "the model declares no end id"
         leading = [self._writer.leading_to(id_) for id_ in self._end_ids]
         batches += self._pack(self._requests(END_IDS, leading, 4))
-        return Group(BASE, (*batches, (self._long_prompt(),)), skipped=skipped)
+        long = self._long_prompt()
+        skipped |= self._not_crossed(len(long.prompt_ids) + long.max_new_tokens - 1)
+        return Group(BASE, (*batches, (long,)), skipped=skipped)
 
     def _long_generation(self) -> Request:
         has_text = self._tokens.tokenizer is not None
@@ -123,11 +135,25 @@ class Suite:
 
     def _long_prompt(self) -> Request:
         new = max(1, min(SHORT_ANSWER, self._limits.max_seq_len // 4))
-        length = min(
-            self._longest, self._limits.max_seq_len - new, self._settings.long_prompt_tokens
-        )
+        most = min(self._longest, self._limits.max_seq_len - new)
+        reach = min(most, self._settings.max_long_prompt_tokens)
+        # A few tokens past a boundary would hardly show that it is handled wrongly.
+        crossing = [
+            min(at + max(at // 8, 16), reach)
+            for at in self._boundaries.values()
+            if at < reach + new - 1
+        ]
+        length = max([min(most, self._settings.long_prompt_tokens), *crossing])
         (request,) = self._requests("long prompt", [self._writer.long(length)], new)
         return request
+
+    def _not_crossed(self, reached: int) -> dict[str, str]:
+        """Return a skipped check for each boundary that the engine can pass and no request does."""
+        why = (
+            f"no request goes past {reached:,} tokens. That takes the standard suite, and a "
+            "max_input_len and a validate.max_long_prompt_tokens above the boundary"
+        )
+        return {f"past {name}": why for name, at in self._boundaries.items() if at >= reached}
 
     def _adapter(self, name: str) -> Group:
         openings = self._writer.openings() if self._settings.suite == "standard" else []

@@ -12,6 +12,7 @@ from enginesmith.hashing import key_of
 from enginesmith.pipeline.bundle import assemble_bundle
 from enginesmith.pipeline.context import Context
 from enginesmith.pipeline.plan import Plan
+from enginesmith.pipeline.provenance import describe_source
 from enginesmith.pipeline.stage import Inputs, Records, stage_key
 from enginesmith.pipeline.stages.convert import checkpoint_key
 from enginesmith.pipeline.stages.download import original_files
@@ -91,6 +92,8 @@ class Candidate:
                 merged=[path for name, path in originals.items() if name.startswith("merged/")],
                 workdir=stack.enter_context(store.scratch()),
                 digests=self.digests | {"serving": stage_key({"serving": plan.serving})},
+                sources={name: describe_source(s.provenance) for name, s in plan.sources.items()}
+                | {"engine key": records["engine"].key},
                 checkpoint=(lambda: store.materialize(checkpoint)) if checkpoint else None,
                 draft_tokenizer=store.materialize(draft_tokenizer) if draft_tokenizer else None,
                 reproduce=context.options.reproduce,

@@ -19,7 +19,9 @@ def choices(seed, noise, tokens=256):
     def score(table):
         leads = table - table[np.arange(tokens), chosen, None]
         leads[np.arange(tokens), chosen] = -np.inf
-        return Score(np.zeros((tokens, RIVALS), int), -np.sort(-leads, axis=1)[:, :RIVALS])
+        return Score(
+            np.zeros((tokens, RIVALS), int), -np.sort(-leads, axis=1)[:, :RIVALS], np.zeros(tokens)
+        )
 
     return score(logits), score(noisy)
 
@@ -46,7 +48,9 @@ def test_tolerance_scales_the_limits():
 
 
 def test_many_small_regrets_fail_on_the_mean_unless_they_are_one_loop():
-    score = Score(np.zeros((100, RIVALS), int), np.tile([3 * FLOOR, *[-9] * 7], (100, 1)))
+    score = Score(
+        np.zeros((100, RIVALS), int), np.tile([3 * FLOOR, *[-9] * 7], (100, 1)), np.zeros(100)
+    )
     varied, looping = judge_of(range(100)), judge_of([5] * 100)
     assert varied.bad_tokens(0, score) == []
     assert not varied.accepts([score])

@@ -5,13 +5,16 @@ import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from enginesmith.gate.reference import model as module
+from enginesmith.gate.reference.layers import LayeredModel
 from enginesmith.gate.reference.model import ReferenceFailure, ReferenceModel
 from enginesmith.gate.reference.scores import Continuation, Fault, Precision
 from tests.drills.faults import edited_config
 from tests.support.models import FIXTURES
+
+pytestmark = pytest.mark.integration
 
 CONTINUATIONS = [
     Continuation("tone", (1, 17, 42), (9, 8, 7, 6), (2, 3)),
@@ -22,7 +25,7 @@ CONTINUATIONS = [
 
 @pytest.fixture
 def reference(tiny_model, tiny_adapters, tmp_path):
-    return ReferenceModel(tiny_model, tiny_adapters, (), tmp_path / "offload")
+    return ReferenceModel(tiny_model, tiny_adapters)
 
 
 def regrets(scores):
@@ -51,7 +54,7 @@ def test_the_same_tokens_are_scored_once_and_survive_a_release(reference, monkey
 def test_a_suspect_leaves_no_trace(reference, tiny_model, tiny_adapters, tmp_path):
     fault = Fault(scale=3, slicing="0.16", tp_size=2, rope="scaling and base")
     suspected = regrets(reference.score(CONTINUATIONS, fault))
-    fresh = regrets(ReferenceModel(tiny_model, tiny_adapters, (), tmp_path).score(CONTINUATIONS))
+    fresh = regrets(ReferenceModel(tiny_model, tiny_adapters).score(CONTINUATIONS))
     assert regrets(reference.score(CONTINUATIONS)).tolist() == fresh.tolist() != suspected.tolist()
 
 
@@ -64,24 +67,76 @@ def test_a_suspect_leaves_no_trace(reference, tiny_model, tiny_adapters, tmp_pat
     ],
 )
 def test_only_rope_settings_that_the_model_has_are_suspected(model, settings, tmp_path):
-    suspected = ReferenceModel(FIXTURES / "models" / model, {}, (), tmp_path).setting_faults()
+    suspected = ReferenceModel(FIXTURES / "models" / model, {}).setting_faults()
     assert [fault.rope for fault in suspected] == settings
 
 
-@pytest.mark.filterwarnings("error:.*meta parameter")
-def test_a_model_that_does_not_fit_is_offloaded(tiny_model, tiny_adapters, tmp_path):
-    adapters, merged = {"tone": tiny_adapters["tone"]}, [tiny_adapters["support"]]
-    memory = dict.fromkeys([*range(min(1, torch.cuda.device_count())), "cpu"], 220_000)
-    roomy = ReferenceModel(tiny_model, adapters, merged, tmp_path / "unused")
-    tight = ReferenceModel(tiny_model, adapters, merged, tmp_path / "offload", memory)
-    for fault in (Fault(), Fault(lost_layer=1)):
-        expected = regrets(roomy.score(CONTINUATIONS, fault))
-        assert regrets(tight.score(CONTINUATIONS, fault)) == pytest.approx(expected, abs=1e-4)
-    noise = [
-        np.concatenate(each.noise(CONTINUATIONS, Precision("bfloat16"))) for each in (roomy, tight)
-    ]
-    assert noise[1] == pytest.approx(noise[0], rel=0.01)
-    assert any(weight.is_meta for weight in tight._model.parameters())
+def test_weights_stay_in_their_stored_dtype_and_score_as_in_float32(tiny_model, tmp_path):
+    AutoModelForCausalLM.from_pretrained(tiny_model, dtype=torch.bfloat16).save_pretrained(tmp_path)
+    with edited_config(tmp_path) as config:
+        config["dtype"] = "float32"
+    reference = ReferenceModel(tmp_path, {})
+    (logits,) = reference.logits([Continuation(None, (1, 5, 9), (30, 31))])
+    wide = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    assert torch.allclose(logits, wide(torch.tensor([[1, 5, 9, 30]])).logits[0, 2:], atol=1e-5)
+    matrices = {each.dtype for each in reference._model.model.parameters() if each.ndim == 2}
+    assert matrices == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("kind", ["gemma2", "gemma3_text", "mixtral", "gpt2", "phi3", "gpt_neox"])
+def test_other_families_run_layer_by_layer_as_they_do_whole(kind, tmp_path):
+    sizes = {"hidden_size": 24, "intermediate_size": 32, "num_hidden_layers": 2, "vocab_size": 64}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 12}
+    ids = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    config = AutoConfig.for_model(kind, **sizes, **heads, **ids, sliding_window=4)
+    config.initializer_range = 0.2
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(tmp_path)
+    whole = AutoModelForCausalLM.from_pretrained(
+        tmp_path, dtype=torch.float32, attn_implementation="eager"
+    )
+    reference, answer = ReferenceModel(tmp_path, {}), Continuation(None, (*range(1, 9),), (30, 31))
+    expected = whole(torch.tensor([[*range(1, 9), 30]])).logits[0, 7:]
+    assert torch.allclose(reference.logits([answer])[0], expected, atol=1e-4)
+    assert {name for _, name in reference.sensitivities({answer: np.ones(2)})} >= {
+        "attention",
+        "mlp",
+    }
+
+
+def test_a_sensitivity_is_the_slope_of_the_log_probabilities(reference):
+    answer, weights = Continuation("tone", (5, 7), (30, 31, 32, 33)), np.array([1, -2, 3, 5.0])
+
+    def total(scale):
+        (score,) = reference.score([answer], Fault(block=(1, "mlp"), block_scale=scale))
+        return score.log_probs @ weights
+
+    slopes = reference.sensitivities({answer: weights})
+    assert slopes[1, "mlp"].sum() == pytest.approx((total(1.05) - total(0.95)) / 0.1, rel=0.02)
+
+
+def test_many_passes_widen_each_layer_once(reference, monkeypatch):
+    widened, widen = [], LayeredModel.widened
+
+    def counting(self, module, skip=None):
+        widened.append(module)
+        return widen(self, module, skip)
+
+    monkeypatch.setattr(LayeredModel, "widened", counting)
+    reference.score_with_rounding(CONTINUATIONS, Precision("bfloat16"))
+    assert [widened.count(layer) for layer in reference._model.layers] == [1, 1]
+
+
+def test_a_gpu_whose_driver_is_too_old_is_left_alone(reference, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert len(reference.score(CONTINUATIONS)) == 3
+
+
+def test_an_adapter_is_loaded_when_asked_for_and_into_a_bare_model(tiny_model, tiny_adapters):
+    reference = ReferenceModel(tiny_model, {"absent": tiny_model / "absent", **tiny_adapters})
+    assert reference.adapter_shape("tone").layers == (0, 1)
+    assert not any("lora" in name for name, _ in reference._model.model.named_modules())
 
 
 def as_bin(folder, copy, name, new_name, extra=None):
@@ -96,7 +151,7 @@ def test_bin_files_score_the_same(reference, tiny_model, tiny_adapters, tmp_path
     adapter = as_bin(
         tiny_adapters["tone"], tmp_path / "a", "adapter_model.safetensors", "adapter_model.bin"
     )
-    scores = ReferenceModel(model, {"tone": adapter}, (), tmp_path / "offload").score(CONTINUATIONS)
+    scores = ReferenceModel(model, {"tone": adapter}).score(CONTINUATIONS)
     assert regrets(scores) == pytest.approx(regrets(reference.score(CONTINUATIONS)))
 
 
@@ -108,7 +163,7 @@ def test_pickled_code_is_not_run(tiny_model, tmp_path):
     names = "model.safetensors", "pytorch_model.bin"
     model = as_bin(tiny_model, tmp_path / "m", *names, {"extra": Touch()})
     with pytest.raises(ReferenceFailure):
-        ReferenceModel(model, {}, (), tmp_path / "offload").score(CONTINUATIONS[2:])
+        ReferenceModel(model, {}).score(CONTINUATIONS[2:])
     assert not (tmp_path / "ran").exists()
 
 
@@ -119,5 +174,5 @@ def test_a_repositorys_code_is_not_run(tiny_model, tmp_path):
         config["model_type"] = "custom"
         config["auto_map"] = {"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"}
     with pytest.raises(ReferenceFailure):
-        ReferenceModel(model, {}, (), tmp_path / "offload").score(CONTINUATIONS[2:])
+        ReferenceModel(model, {}).score(CONTINUATIONS[2:])
     assert not (tmp_path / "ran").exists()

@@ -8,7 +8,7 @@ from enginesmith import gate
 from enginesmith.gate.settings import JUDGE_VERSION
 
 DECIDING = ("judge/*.py", "reference/*.py", "diagnosis/*.py", "suite.py", "prompts.py")
-DIGESTS = {2: "367ea2e928930044"}
+DIGESTS = {2: "6cce75f992b79bfd"}
 
 
 def code_lines(path):

@@ -11,6 +11,14 @@ CAUSES = {
         "Point preprocessing and postprocessing at the model's own tokenizer, with "
         "add_special_tokens set to true."
     ),
+    "other_chat_template": (
+        "Serve with the chat template in the model's own tokenizer files, or validate against a "
+        "copy of the model that has the server's."
+    ),
+    "other_original": (
+        "Validate against the files that the release was built from (`enginesmith show` names "
+        "them), or build a release from these."
+    ),
     "prompt_truncated": "Raise the runtime's input limit to the engine's, or refuse such prompts.",
     "prompt_echoed": "Set exclude_input_in_output, or cut the prompt off the output.",
     "adapter_not_applied": (
@@ -41,6 +49,11 @@ CAUSES = {
     ),
     "rope_lost": "Convert again, keeping rope_theta and rope_scaling (or rope_parameters).",
     "window_lost": "Give the runtime the model's sliding_window as max_attention_window_size.",
+    "wrong_block": (
+        "Compare that block's weights in the checkpoint with the model's: their names, their "
+        "order, and their split across ranks. If they are right, try tp_size 1 and no plugins."
+    ),
+    "kv_cache_quantized": "Keep the KV cache in 16 bits, or build the engine with that cache.",
     "early_stop": "Check the runtime's output limit, KV cache size and stop words.",
     "wrong_eos": (
         "Stop at every id in the model's generation_config.json and at no other: one as end_id, "
@@ -61,6 +74,11 @@ CAUSES = {
         "default build flags to narrow it down."
     ),
 }
+
+UNEXPLAINED_ADAPTER = (
+    "The base model is not at fault. Check that this is the very adapter that was converted, "
+    "then convert it again and try tp_size 1."
+)
 
 # The first that matches wins.
 _SYMPTOMS = (

@@ -1,229 +1,211 @@
 """Names a fault by scoring the same tokens under a reference with each suspect built in."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
+from enginesmith.engine.runtime import Request
 from enginesmith.gate.diagnosis import suspects
-from enginesmith.gate.diagnosis.causes import finding
+from enginesmith.gate.diagnosis.causes import UNEXPLAINED_ADAPTER, finding
+from enginesmith.gate.diagnosis.location import Alignments, locate
 from enginesmith.gate.diagnosis.suspects import Suspect
-from enginesmith.gate.judge.protocol import Vocabulary
-from enginesmith.gate.judge.rules import EVIDENCE, QUANTIZED_MARGIN, Judge
-from enginesmith.gate.reference.model import ReferenceModel
-from enginesmith.gate.reference.scores import Continuation, Fault, Floats, Precision, Score
+from enginesmith.gate.judge.rules import EVIDENCE
+from enginesmith.gate.judge.scored import Part, ScoredAnswers
+from enginesmith.gate.reference.scores import Score
 from enginesmith.gate.report import Finding
 
 # A suspect this much better than "no fault", and within the limits, ends the search.
 _CONCLUSIVE = 10 * EVIDENCE
+# A part of an adapter is worth a pass if the errors line up with its loss by this many deviations.
+_PROMISING = 2.5
 _GOLDEN = (5**0.5 - 1) / 2
 
 
 @dataclass(frozen=True)
-class EngineUnderTest:
-    """What the gate knows of the engine on trial."""
-
-    vocabulary: Vocabulary
-    precision: Precision
-    tp_size: int = 1
-    adapters: tuple[str, ...] = ()
-    has_merged: bool = False
-    tolerance: float = 1.0
-
-    @property
-    def margin(self) -> float:
-        return self.tolerance * (QUANTIZED_MARGIN if self.precision.quantization else 1)
+class _Match:
+    suspect: Suspect
+    scores: list[Score]
+    surprise: float
 
 
-class ScoredAnswers:
-    """One group's answers, their scores with no fault, and the limits that their noise sets."""
+class Diagnosis:
+    """Looks for the cause of one group's answers. Each wave of suspects shares its sweeps."""
 
-    def __init__(
-        self,
-        continuations: Sequence[Continuation],
-        reference: ReferenceModel,
-        engine: EngineUnderTest,
-    ) -> None:
-        self.continuations, self._reference, self._engine = continuations, reference, engine
-        self.scores = reference.score(continuations)
-        self.judge = Judge(
-            continuations, reference.noise(continuations, engine.precision), engine.margin
-        )
-        self.within_limits = self.judge.accepts(self.scores)
-        self._surprise = self.judge.surprise(dict(enumerate(self.scores)))
-        self._worst_first = sorted(
-            range(len(continuations)), key=lambda index: -self._excess(index).max()
-        )
-
-    def worst_token(self, index: int) -> int:
-        return int(self._excess(index).argmax())
-
-    def rules_out(self, suspect: Suspect) -> bool:
-        """Whether the tokens show that this fault is absent."""
-        bound = self._surprise + EVIDENCE
-        return any(
-            self.judge.surprise(self._score(suspect, part)) >= bound for part in self._parts()[1:]
-        )
-
-    def shows(self, adapter: str) -> bool:
-        """Whether its own continuations rule out the base model."""
-        own = {
-            i: continuation
-            for i, continuation in enumerate(self.continuations)
-            if continuation.adapter == adapter
-        }
-        if not own:
-            return False
-        bound = self.judge.surprise({index: self.scores[index] for index in own}) + EVIDENCE
-        return self.judge.surprise(self._score(suspects.NOT_APPLIED, own)) >= bound
-
-    def hidden_fault(self) -> Finding | None:
-        """Within the limits, a fault can still show by explaining which way near-ties fell."""
-        if self._engine.precision.quantization or self._surprise < EVIDENCE:
-            return None  # with so little to explain, no suspect can win
-        if self.judge.is_unusual(self.scores):
-            return self._search(self._all_suspects())
-        shapes = [self._reference.adapter_shape(name) for name in self._adapters()]
-        scales = map(suspects.scale_suspect, (0.5, 2) if shapes else ())
-        cheap = [*suspects.module_suspects(shapes), *scales]
-        found = self._search([suspects.NOT_APPLIED, *cheap])
-        return found and self._search(self._all_suspects())
+    def __init__(self, scored: ScoredAnswers, requests: Sequence[Request]) -> None:
+        self._scored, self._judge, self._requests = scored, scored.judge, requests
+        names = sorted({each.adapter for each in scored.continuations if each.adapter})
+        self._shapes = [scored.reference.adapter_shape(name) for name in names]
+        one_model = len({each.adapter for each in scored.continuations}) == 1
+        self._can_align = one_model and self._judge.log_probs is not None
 
     def explain(self) -> Finding:
-        """The cause of tokens that are outside the limits."""
-        if found := self._stop_fault() or self._search(self._all_suspects()):
+        """Return the cause of answers that are outside the limits."""
+        if found := _stop_fault(self._scored) or self._search(self._every_wave()) or self._locate():
             return found
-        measured = self.judge.measure(self.scores)
-        return finding(
+        found = finding(
             "unexplained",
             "The answers differ from the model's; unexplained, as no suspect fits.",
-            f"Regret reaches {measured.max_regret:.3g} (limit {measured.token_limit:.2g}) and "
-            f"averages {measured.mean_regret:.2g} (limit {measured.mean_limit:.2g}).",
+            self._judge.measure(self._scored.scores).describe(),
         )
+        if self._shapes:
+            found = found.model_copy(update={"fix": UNEXPLAINED_ADAPTER})
+        return self._with_plot(found)
 
-    def _stop_fault(self) -> Finding | None:
-        """Every token is right, but answers end where the reference goes on."""
-        pairs = list(zip(self.continuations, self.scores, strict=True))
-        bad = [self.judge.bad_tokens(index, score) for index, score in enumerate(self.scores)]
-        cut = [(*pair, at) for pair, at in zip(pairs, bad, strict=True) if at]
-        if not cut or any(at != [len(continuation.output_ids)] for continuation, _, at in cut):
+    def hidden_fault(self) -> Finding | None:
+        """Return a fault that stays within the limits, yet explains the answers' small errors."""
+        scored = self._scored
+        if scored.engine.precision.quantization and not self._judge.log_probs:
+            return None  # the floor is too rough a guess to weigh near-ties by
+        if scored.surprise < EVIDENCE:
+            return None  # with so little to explain, no suspect can win
+        if self._judge.is_unusual(scored.scores):
+            return self._search(self._every_wave()) or self._locate()
+        if not self._shapes:
             return None
-        lengths = sorted({len(continuation.output_ids) for continuation, _, _ in cut})
-        evidence = (
-            f"{len(cut)} of {len(pairs)} answers are right but end after "
-            f"{', '.join(map(str, lengths))} tokens, where the model goes on."
-        )
-        next_ids = {int(score.rivals[-1, 0]) for _, score, _ in cut}
-        written = {id_ for each in self.continuations if each.end_ids for id_ in each.output_ids}
-        if len(next_ids) == 1 and len(lengths) > 1 and not next_ids & written:
-            summary = f"The runtime takes id {next_ids.pop()} for EOS, which it is not."
-            return finding("wrong_eos", summary, evidence)
-        return finding("early_stop", "The runtime stops early.", evidence)
+        if self._can_align:
+            return self._search(self._promising_waves())
+        scales = map(suspects.scale_suspect, (0.5, 2))
+        cheap = [suspects.NOT_APPLIED, *suspects.module_suspects(self._shapes), *scales]
+        return self._search(iter([cheap])) and self._search(self._every_wave())
 
-    def _adapters(self) -> list[str]:
-        return sorted(
-            {continuation.adapter for continuation in self.continuations if continuation.adapter}
-        )
+    @cached_property
+    def _alignments(self) -> Alignments:
+        assert self._judge.log_probs
+        return Alignments(self._scored, self._judge.log_probs)
 
-    def _all_suspects(self) -> Iterator[Suspect]:
-        engine = self._engine
-        shapes = [self._reference.adapter_shape(name) for name in self._adapters()]
-        yield suspects.NOT_APPLIED
-        if engine.has_merged:
-            yield suspects.NOT_MERGED
-        yield from suspects.swap_suspects(engine.adapters)
-        if shapes:
-            yield from suspects.slicing_suspects(engine.tp_size)
-        yield from suspects.prompt_suspects(engine.vocabulary.tokens.bos_id)
-        yield from map(suspects.setting_suspect, self._reference.setting_faults())
-        if shapes:
-            yield from suspects.module_suspects(shapes)
-            yield from map(suspects.scale_suspect, self._likely_scales(shapes[0].scaling))
-            yield from suspects.layer_suspects(shapes)
+    def _locate(self) -> Finding | None:
+        if not (self._can_align and self._judge.log_probs) or self._shapes:
+            return None
+        found = locate(self._scored, self._judge.log_probs, self._alignments)
+        return found and self._with_plot(found)
 
-    def _likely_scales(self, scaling: float) -> Iterator[float]:
-        """The usual slips, then a search on two answers, then a finer one on all of them."""
-        usual = [scale for scale in dict.fromkeys((0.5, 2.0, 1 / scaling, scaling)) if scale != 1]
-        yield from usual
-        _, few, _, everything = self._parts()
+    def _with_plot(self, found: Finding) -> Finding:
+        scores = self._alignments.by_layer() if self._can_align else {}
+        return found.model_copy(update={"scores_by_layer": scores})
 
-        def misfit(part: Mapping[int, Continuation], scale: float) -> float:
-            scores = self._reference.score(list(part.values()), Fault(scale=scale))
-            leads = np.concatenate([score.leads[:, 0] for score in scores])
-            return float(np.logaddexp(0, np.nan_to_num(leads, nan=1e9) / self.judge.floor).sum())
+    def _every_wave(self) -> Iterator[list[Suspect]]:
+        engine, shapes = self._scored.engine, self._shapes
+        tokens = engine.vocabulary.tokens
+        yield [suspects.NOT_APPLIED, *([suspects.NOT_MERGED] if engine.has_merged else [])]
+        yield [
+            *suspects.swap_suspects(engine.adapters),
+            *suspects.slicing_suspects(engine.tp_size if shapes else 1),
+            *suspects.prompt_suspects(tokens.bos_id),
+            *suspects.template_suspects(self._requests, tokens),
+            *map(suspects.setting_suspect, self._scored.reference.setting_faults()),
+        ]
+        if not shapes:
+            return
+        if self._can_align:
+            yield self._promising_parts()
+        yield [*suspects.module_suspects(shapes), *map(suspects.scale_suspect, self._usual_scales)]
+        yield from self._fitted_scales()
+        yield suspects.layer_suspects(shapes)
 
-        steps = sorted({0.0, 1.0, *usual, 4 * max(usual)})
+    def _promising_waves(self) -> Iterator[list[Suspect]]:
+        yield self._promising_parts()
+        if abs(self._alignments.of_adapter()) >= _PROMISING + 1:
+            yield [suspects.NOT_APPLIED, *map(suspects.scale_suspect, self._usual_scales)]
+            yield from self._fitted_scales()
+
+    def _promising_parts(self) -> list[Suspect]:
+        """Return the few lost layers and modules that the errors line up with best."""
+        every = [*suspects.layer_suspects(self._shapes), *suspects.module_suspects(self._shapes)]
+        losses = {
+            each: -self._alignments.of_adapter(each.fault.lost_layer, each.fault.lost_module)
+            for each in every
+        }
+        least = max(_PROMISING, 0.75 * max(losses.values()))
+        ranked = sorted(every, key=lambda each: -losses[each])
+        return [each for each in ranked[:3] if losses[each] >= least]
+
+    @property
+    def _usual_scales(self) -> list[float]:
+        scaling = self._shapes[0].scaling
+        return [scale for scale in dict.fromkeys((0.5, 2.0, 1 / scaling, scaling)) if scale != 1]
+
+    def _fitted_scales(self) -> Iterator[list[Suspect]]:
+        """Search for the adapter's scale on two answers, then more finely on all of them."""
+        _, few, _, everything = self._scored.parts()
+
+        def misfit(part: Part, scale: float) -> float:
+            (scores,) = self._scored.score([suspects.scale_suspect(scale)], part)
+            if self._judge.log_probs and len(errors := self._judge.log_probs.errors(scores)):
+                return float(np.abs(np.nan_to_num(errors, nan=1e9)).sum())
+            leads = np.concatenate([score.leads[:, 0] for score in scores.values()])
+            return float(np.logaddexp(0, np.nan_to_num(leads, nan=1e9) / self._judge.floor).sum())
+
+        steps = sorted({0.0, 1.0, *self._usual_scales, 4 * max(self._usual_scales)})
         at = min(range(1, len(steps) - 1), key=lambda index: misfit(few, steps[index]))
         best = _minimum(partial(misfit, few), steps[at - 1], steps[at + 1], 8)
-        if misfit(few, best) < misfit(few, 1) / 2:
-            yield best
-            yield _minimum(partial(misfit, everything), 0.9 * best, 1.1 * best, 8)
+        if misfit(few, best) < 0.8 * misfit(few, 1):
+            yield [suspects.scale_suspect(best)]
+            finer = partial(misfit, few if self._judge.log_probs else everything)
+            yield [suspects.scale_suspect(_minimum(finer, 0.9 * best, 1.1 * best, 10))]
 
-    def _search(self, candidates: Iterable[Suspect]) -> Finding | None:
-        """The suspect that explains the tokens best, if it beats "no fault" and fits the limits."""
-        best, bound = None, self._surprise - EVIDENCE
-        for suspect in candidates:
-            # A faint adapter or a tiny scale can fit a missing adapter better by chance.
-            lead = EVIDENCE if best and best[0] is suspects.NOT_APPLIED else 0
-            if scores := self._survives(suspect, bound - lead):
-                best, bound = (suspect, scores), self.judge.surprise(dict(enumerate(scores)))
-                if self._surprise - bound > _CONCLUSIVE and not self.judge.is_unusual(scores):
+    def _search(self, waves: Iterator[list[Suspect]]) -> Finding | None:
+        """Return the suspect that explains the answers best, if it beats "no fault" and fits."""
+        scored, best = self._scored, None
+        for wave in waves:
+            bound = best.surprise if best else scored.surprise - EVIDENCE
+            if best and best.suspect is suspects.NOT_APPLIED:
+                bound -= EVIDENCE  # a faint adapter or a tiny scale can fit better by chance
+            best = min(self._matches(wave, bound), key=lambda each: each.surprise, default=best)
+            if best and not self._judge.is_unusual(best.scores):
+                # Log-probabilities that are back at the floor leave nothing for another to explain.
+                lead = EVIDENCE if self._judge.log_probs else _CONCLUSIVE
+                if scored.surprise - best.surprise > lead:
                     break
         if best is None:
             return None
-        suspect, scores = best
-        before, after = self.judge.measure(self.scores), self.judge.measure(scores)
-        return finding(
-            suspect.cause,
-            suspect.summary,
-            f"With that fault built into the reference, the largest regret falls from "
-            f"{before.max_regret:.3g} to {after.max_regret:.2g} and the mean from "
-            f"{before.mean_regret:.2g} to {after.mean_regret:.2g} "
-            f"(log-likelihood ratio {self._surprise - bound:,.0f}).",
+        before, after = self._judge.measure(scored.scores), self._judge.measure(best.scores)
+        evidence = (
+            f"With that fault built into the reference, {before.describe_change(after)} "
+            f"(log-likelihood ratio {scored.surprise - best.surprise:,.0f})."
         )
+        found = finding(best.suspect.cause, best.suspect.summary, evidence)
+        if (layer := best.suspect.fault.lost_layer) is not None:
+            return self._with_plot(found.model_copy(update={"layer": layer}))
+        return found
 
-    def _survives(self, suspect: Suspect, bound: float) -> list[Score] | None:
+    def _matches(self, wave: list[Suspect], bound: float) -> list[_Match]:
         """Most suspects fail on the worst token alone, which takes a fraction of a pass."""
-        for part in self._parts():
-            scores = self._score(suspect, part)
-            if any(self.judge.bad_tokens(index, score) for index, score in scores.items()):
-                return None
-            if not self.judge.surprise(scores) < bound:  # also drops a suspect that gives NaN
-                return None
-        ordered = [scores[index] for index in range(len(self.continuations))]
-        return ordered if self.judge.accepts(ordered) else None
+        matches: list[_Match] = []
+        for part in self._scored.parts():
+            tried = zip(wave, self._scored.score(wave, part), strict=True)
+            matches = [
+                _Match(suspect, [scores[index] for index in sorted(scores)], surprise)
+                for suspect, scores in tried
+                if (surprise := self._judge.surprise(scores)) < bound  # which NaN never is
+                and not self._judge.rejects_part(scores)
+            ]
+            wave = [match.suspect for match in matches]
+        return [match for match in matches if self._judge.accepts(match.scores)]
 
-    def _parts(self) -> list[dict[int, Continuation]]:
-        """Ever more of the continuations, by index: one bad token, two answers, half, and all."""
 
-        def end(index: int) -> int:
-            bad = self.judge.bad_tokens(index, self.scores[index])
-            return (bad[0] if bad else self.worst_token(index)) + 1
-
-        def cost(index: int) -> int:
-            return len(self.continuations[index].prompt_ids) + end(index)
-
-        order = self._worst_first
-        failing = [index for index in order if self.judge.bad_tokens(index, self.scores[index])]
-        probe = min(failing or order[:1], key=cost)
-        order = [probe, *(index for index in order if index != probe)]
-        sizes = (2, max(2, len(order) // 2 + 1), len(order))
-        whole = [{index: self.continuations[index] for index in order[:size]} for size in sizes]
-        return [{probe: self.continuations[probe].head(end(probe))}, *whole]
-
-    def _score(self, suspect: Suspect, part: Mapping[int, Continuation]) -> dict[int, Score]:
-        continuations = [
-            suspect.rewrite(each) if suspect.rewrite else each for each in part.values()
-        ]
-        return dict(zip(part, self._reference.score(continuations, suspect.fault), strict=True))
-
-    def _excess(self, index: int) -> Floats:
-        return self.scores[index].regrets / self.judge.limits[index]
+def _stop_fault(scored: ScoredAnswers) -> Finding | None:
+    """Explain answers in which every token is right, but which end where the model goes on."""
+    answers = scored.continuations
+    cut = [index for index in range(len(answers)) if scored.bad_tokens(index)]
+    if not cut or any(scored.bad_tokens(i) != [len(answers[i].output_ids)] for i in cut):
+        return None
+    lengths = sorted({len(answers[index].output_ids) for index in cut})
+    evidence = (
+        f"{len(cut)} of {len(answers)} answers are right but end after "
+        f"{', '.join(map(str, lengths))} tokens, where the model goes on."
+    )
+    next_ids = {int(scored.scores[index].rivals[-1, 0]) for index in cut}
+    written = {id_ for each in answers if each.end_ids for id_ in each.output_ids}
+    if len(next_ids) == 1 and len(lengths) > 1 and not next_ids & written:
+        summary = f"The runtime takes id {next_ids.pop()} for EOS, which it is not."
+        return finding("wrong_eos", summary, evidence)
+    return finding("early_stop", "The runtime stops early.", evidence)
 
 
 def _minimum(function: Callable[[float], float], low: float, high: float, steps: int) -> float:
-    """Golden-section search."""
+    """Find where a function is least, by golden-section search."""
     best = low + _GOLDEN * (high - low)
     least = function(best)
     for _ in range(steps):

@@ -1,23 +1,29 @@
 """Turns what a runtime recorded for one group into that group's checks and finding."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import median
 from typing import Any
 
 from enginesmith.engine.runtime import Answer, Recording, Request
 from enginesmith.gate import suite
 from enginesmith.gate.diagnosis import suspects
 from enginesmith.gate.diagnosis.causes import explain_failure, finding
-from enginesmith.gate.diagnosis.search import EngineUnderTest, ScoredAnswers
-from enginesmith.gate.judge.protocol import continuation_of, protocol_error
+from enginesmith.gate.diagnosis.search import Diagnosis
+from enginesmith.gate.judge.protocol import continuation_of, log_probs_of, protocol_error
 from enginesmith.gate.judge.samples import coverage, end_coverage, prompt_text, token_texts
+from enginesmith.gate.judge.scored import EngineUnderTest, ScoredAnswers
 from enginesmith.gate.reference.model import ReferenceModel
-from enginesmith.gate.reference.scores import Continuation
+from enginesmith.gate.reference.scores import Continuation, Floats
 from enginesmith.gate.report import Check, Finding, GroupResult, Sample, Status, worst
 from enginesmith.gate.suite import Group
 
 MERGED, CLEAN_EXIT = "merged adapters", "clean exit"
+
+Marks = dict[int, int | None]
+"""The first bad token of each wrong answer, or None if only its log-probabilities are wrong."""
 
 
 @dataclass
@@ -51,6 +57,7 @@ def judge_group(
     died = explain_failure(recording.failure or "it left a request unanswered", recording.log)
     cases: list[_Case] = []
     continuations: list[Continuation] = []
+    log_probs: list[Floats] = []
     for request in group.requests:
         if (answer := answers.get(request.id)) is None:
             cases.append(_Case(request, None, died))
@@ -61,20 +68,22 @@ def judge_group(
         if continuation := continuation_of(request, answer, engine.vocabulary):
             case.index = len(continuations)
             continuations.append(continuation)
+            log_probs.append(log_probs_of(answer, continuation))
         cases.append(case)
 
-    scored = ScoredAnswers(continuations, reference, engine) if continuations else None
+    scored = ScoredAnswers(continuations, log_probs, reference, engine) if continuations else None
     problems = sorted((case for case in cases if case.problem), key=lambda c: c.could_not_run)
     found = problems[0].problem if problems else None
     tokens_wrong = scored is not None and not scored.within_limits
     if scored and diagnose and not (problems and not problems[0].could_not_run):
-        explained = scored.explain() if tokens_wrong else scored.hidden_fault()
+        diagnosis = Diagnosis(scored, group.requests)
+        explained = diagnosis.explain() if tokens_wrong else diagnosis.hidden_fault()
         found, tokens_wrong = explained or found, explained is not None
 
     by_check = defaultdict(list)
     for case in cases:
         by_check[suite.check_of(case.request)].append(case)
-    marks = _first_bad_tokens(scored) if scored and tokens_wrong else {}
+    marks = _wrong_answers(scored) if scored and tokens_wrong else {}
     checks = [
         _check(name, members, cases, group, scored, marks, engine)
         for name, members in by_check.items()
@@ -110,11 +119,15 @@ def not_judged(group: Group, found: Finding) -> GroupResult:
     return GroupResult(name=group.name, checks=tuple(checks), finding=found)
 
 
-def _first_bad_tokens(scored: ScoredAnswers) -> dict[int, int]:
-    """Mark each wrong answer's first bad token, or its worst where only the mean is too high."""
-    scores = dict(enumerate(scored.scores))
-    over = {i: bad[0] for i, score in scores.items() if (bad := scored.judge.bad_tokens(i, score))}
-    return over or {i: scored.worst_token(i) for i, score in scores.items() if score.regrets.any()}
+def _wrong_answers(scored: ScoredAnswers) -> Marks:
+    """Mark the answers that break a limit or, where only their sum does, those that add most."""
+    log_probs, scores = scored.judge.log_probs, dict(enumerate(scored.scores))
+    marks: Marks = {i: None for i in scores if log_probs and log_probs.exceeds({i: scores[i]})}
+    marks |= {i: bad[0] for i in scores if (bad := scored.bad_tokens(i))}
+    if not marks and log_probs:
+        sizes = {i: log_probs.size({i: scores[i]}) for i in scores}
+        marks = {i: None for i in scores if sizes[i] >= median(sizes.values())}
+    return marks or {i: scored.worst_token(i) for i in scores if scores[i].regrets.any()}
 
 
 def _check(
@@ -123,7 +136,7 @@ def _check(
     cases: Sequence[_Case],
     group: Group,
     scored: ScoredAnswers | None,
-    marks: dict[int, int],
+    marks: Marks,
     engine: EngineUnderTest,
 ) -> Check:
     samples = tuple(_sample(case, scored, marks, engine) for case in members)
@@ -147,11 +160,12 @@ def _check(
 def _sample(
     case: _Case,
     scored: ScoredAnswers | None,
-    marks: dict[int, int],
+    marks: Marks,
     engine: EngineUnderTest,
 ) -> Sample:
     request, tokens = case.request, engine.vocabulary.tokens
     fields: dict[str, Any] = {}
+    problem = case.problem and f"{case.problem.summary} {case.problem.evidence}"
     if scored and case.index is not None:
         continuation, score = (
             scored.continuations[case.index],
@@ -168,12 +182,15 @@ def _sample(
             fields["pieces"][bad] = fields["pieces"][bad] or f"⟨id {continuation.output_ids[bad]}⟩"
             expected = token_texts(tokens, preferred)[-1] or f"⟨id {preferred[-1]}⟩"
             fields |= {"first_bad": bad, "expected": expected}
+        elif case.index in marks and (log_probs := scored.judge.log_probs):
+            size = log_probs.size({case.index: score}, math.inf)
+            problem = problem or f"Its log-probabilities are off by {size:.1f} noise floors."
     return Sample(
         id=request.id,
         adapter=request.adapter,
         prompt=prompt_text(tokens, request),
         prompt_tokens=len(request.prompt_ids),
-        problem=case.problem and f"{case.problem.summary} {case.problem.evidence}",
+        problem=problem,
         **fields,
     )
 
@@ -200,7 +217,7 @@ def _require_effect(
         found = finding("adapter_not_shown", summary, evidence)
     elif group.name == suite.MIXED:
         # It does not block: each adapter's own check has shown it, on more tokens.
-        if unseen := [name for name in group.adapters if not scored.shows(name)]:
+        if unseen := scored.unseen_adapters(group.adapters):
             detail = f"the answers are right, but too few tokens show {', '.join(unseen)}"
             return [checks[0].model_copy(update={"status": "skipped", "detail": detail})], None
         return checks, None

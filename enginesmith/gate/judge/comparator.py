@@ -6,15 +6,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from enginesmith.engine.runtime import Bundle, Recording, Runtime
+from enginesmith.engine.runtime import Bundle, Recording, Request, Runtime
 from enginesmith.errors import EnginesmithError
 from enginesmith.gate import suite
 from enginesmith.gate.diagnosis.causes import finding
-from enginesmith.gate.diagnosis.search import EngineUnderTest
 from enginesmith.gate.job import GateJob
 from enginesmith.gate.judge.checks import judge_group, not_judged, with_failed_exit
 from enginesmith.gate.judge.protocol import Vocabulary
 from enginesmith.gate.judge.samples import token_texts
+from enginesmith.gate.judge.scored import EngineUnderTest
 from enginesmith.gate.recording import record_answers
 from enginesmith.gate.reference.model import ReferenceFailure, ReferenceModel
 from enginesmith.gate.reference.scores import Precision
@@ -31,9 +31,9 @@ Results = dict[str, dict[str, GroupResult]]
 # These happen before or after the engine computes, so the checkpoint cannot be to blame.
 _AROUND_THE_ENGINE = {
     *("bos_missing", "bos_doubled", "other_tokenizer", "prompt_truncated", "prompt_echoed"),
-    *("early_stop", "wrong_eos"),
+    *("early_stop", "wrong_eos", "other_chat_template", "other_original"),
 }
-_REFERENCE_ANSWERS = 3
+_REFERENCE_ANSWERS = 8
 _REFERENCE_ANSWER_TOKENS = 32
 
 
@@ -51,10 +51,10 @@ class Comparator:
             adapters=tuple(sorted(job.adapters)),
             has_merged=bool(job.merged),
             tolerance=job.settings.tolerance,
+            uses_log_probs=job.settings.log_probs,
         )
-        self._reference = ReferenceModel(
-            job.model_dir, job.adapters, job.merged, job.workdir / "offload"
-        )
+        self._reference = ReferenceModel(job.model_dir, job.adapters, job.merged)
+        self._reference_answers: dict[tuple[Request, ...], dict[str, list[int]]] = {}
         self._checkpoint_results: dict[tuple[object, ...], GroupResult] = {}
 
     def judge(
@@ -79,6 +79,7 @@ class Comparator:
                     takes_text=runtime.takes_text,
                     diagnose=not _already_explained(group, known),
                 )
+                result = self._with_other_original(result, group)
                 asked = sum(len(each.requests) for each in pending[runtime.name])
                 if recording.failure and len(recording.answers) >= asked:
                     result = with_failed_exit(result, recording)
@@ -93,17 +94,38 @@ class Comparator:
         finally:
             self._reference.release()
 
-    def _with_reference_answers(self, result: GroupResult, group: Group) -> GroupResult:
-        if result.finding is None:
+    def _with_other_original(self, result: GroupResult, group: Group) -> GroupResult:
+        """Blame the original where it is known not to be what the engine was built from."""
+        found = result.finding
+        if result.verdict != "wrong" or found is None or found.cause in _AROUND_THE_ENGINE:
             return result
-        requests = {request.id: request for request in group.requests}
-        samples = [sample for check in result.checks for sample in check.samples]
-        wanted = [each.id for each in samples if each.first_bad is not None][:_REFERENCE_ANSWERS]
+        names = {f"adapters/{name}": f"The adapter '{name}'" for name in group.adapters}
+        for key, words in (names or {"model": "The model"}).items():
+            if evidence := self._job.mismatch(key):
+                summary = f"{words} is not the one that this release was built from."
+                found = finding("other_original", summary, evidence)
+                return result.model_copy(update={"finding": found})
+        return result
+
+    def _with_reference_answers(self, result: GroupResult, group: Group) -> GroupResult:
+        """Set the reference's own answer beside one batch of the wrong ones."""
+        samples = (sample for check in result.checks for sample in check.samples)
+        marked = {sample.id for sample in samples if sample.first_bad is not None}
+        wrong = [request for request in group.requests if request.id in marked]
+        if result.finding is None or not wrong:
+            return result
+        first = min(wrong, key=lambda request: len(request.prompt_ids))
+        longest = len(first.prompt_ids) + 2 * _REFERENCE_ANSWER_TOKENS
+        alike = [r for r in wrong if r.adapter == first.adapter and len(r.prompt_ids) <= longest]
+        batch = tuple(alike[:_REFERENCE_ANSWERS])
+        if batch not in self._reference_answers:
+            self._reference_answers[batch] = self._reference.answers(
+                batch, _REFERENCE_ANSWER_TOKENS
+            )
 
         def answered(sample: Sample) -> Sample:
-            if sample.id not in wanted:
+            if (ids := self._reference_answers[batch].get(sample.id)) is None:
                 return sample
-            ids = self._reference.answer(requests[sample.id], _REFERENCE_ANSWER_TOKENS)
             text = "".join(token_texts(self.engine.vocabulary.tokens, ids))
             return sample.model_copy(update={"reference_answer": text})
 
@@ -137,7 +159,10 @@ class Comparator:
             stage, evidence = "runtime", f"The same files are right in {' and '.join(right)}."
         else:
             return result
-        found = result.finding.model_copy(update={"stage": stage, "stage_evidence": evidence})
+        found = result.finding
+        if stage == "conversion" and found.cause == "unexplained" and eager and eager.finding:
+            found = eager.finding  # its log-probabilities may tell what tokens alone did not
+        found = found.model_copy(update={"stage": stage, "stage_evidence": evidence})
         return result.model_copy(update={"finding": found})
 
     def _run_checkpoint(self, group: Group) -> GroupResult | None:

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from enginesmith.engine.runtime import Answer, Request
 from enginesmith.gate.diagnosis.causes import explain_failure, finding
-from enginesmith.gate.reference.scores import Continuation
+from enginesmith.gate.reference.scores import Continuation, Floats
 from enginesmith.gate.report import Finding
 from enginesmith.model.tokens import Tokens
 
@@ -28,6 +30,15 @@ def continuation_of(
         return None
     end_ids = request.end_ids if len(output) < request.max_new_tokens else ()
     return Continuation(request.adapter, request.prompt_ids, output, end_ids) or None
+
+
+def log_probs_of(answer: Answer, continuation: Continuation) -> Floats:
+    """Return the runtime's log-probability of each choice, with NaN where it gave none."""
+    values = np.full(len(continuation), np.nan)
+    if len(answer.log_probs) == len(answer.output_ids):
+        count = len(continuation.output_ids)
+        values[:count] = np.array(answer.log_probs[:count], dtype=np.float64)
+    return np.where(np.isfinite(values), values, np.nan)
 
 
 def protocol_error(
@@ -70,6 +81,10 @@ def _changed_prompt(request: Request, used: tuple[int, ...], vocabulary: Vocabul
     if used == (bos_id, *expected):
         extra = "doubled" if expected[0] == bos_id else "added, though this model takes none"
         return finding("bos_doubled", f"The prompt's BOS token is {extra}.", evidence)
+    if _is_other_template(request, used, vocabulary.tokens):
+        sent = vocabulary.tokens.tokenizer.decode(used)
+        evidence = f"{request.id} should read {request.text!r:.200}, but was {sent!r:.200}."
+        return finding("other_chat_template", "The chat was put in another template.", evidence)
     if used and used in (expected[: len(used)], expected[-len(used) :]):
         summary = f"The prompt was cut from {len(expected)} tokens to {len(used)}."
         return finding("prompt_truncated", summary, evidence)
@@ -80,6 +95,17 @@ def _changed_prompt(request: Request, used: tuple[int, ...], vocabulary: Vocabul
         whose = "the draft model's tokenizer" if list(used) in readings else whose
     also = ", and its BOS token is missing" if expected[0] == bos_id not in used[:1] else ""
     return finding("other_tokenizer", f"The prompt was read with {whose}{also}.", evidence)
+
+
+def _is_other_template(request: Request, used: tuple[int, ...], tokens: Tokens) -> bool:
+    """Tell whether a chat's question is whole, but in other surroundings. A cut is not that."""
+    if not request.messages or not used or not all(0 <= i < len(tokens.tokenizer) for i in used):
+        return False
+    text, expected = map(tokens.tokenizer.decode, (used, request.prompt_ids))
+    starts_a_turn = used[0] in tokens.tokenizer.added_tokens_decoder
+    is_cut = expected.startswith(text) or (expected.endswith(text) and not starts_a_turn)
+    question = request.messages[-1].content
+    return question in text and (not is_cut or text == question)
 
 
 def _changed_text(request: Request, answer: Answer, tokens: Tokens) -> Finding | None:

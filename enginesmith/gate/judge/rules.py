@@ -6,15 +6,16 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from enginesmith.gate.judge.log_probs import GROUP_LIMIT, UNUSUAL, LogProbs
 from enginesmith.gate.reference.scores import Continuation, Floats, Precision, Score
 from enginesmith.gate.report import Measurement
 
 TOKEN_LIMIT = 6
-"""In noise floors."""
+"""One token's regret may be this many noise floors."""
 MEAN_MARGIN = 2
 """The mean may reach what this many noise floors would cause, plus one token at its limit."""
 MEAN_CEILING = 1.0
-"""In logits. However noisy the number format, a mean above this is another model."""
+"""However noisy the number format, a mean of more logits than this is another model."""
 QUANTIZED_MARGIN = 1.5
 EVIDENCE = 10
 """The log-likelihood ratio at which one explanation beats another: 22,000 to 1."""
@@ -27,6 +28,7 @@ _erfc = np.vectorize(math.erfc, otypes=[np.float64])
 
 
 def describe_rule(precision: Precision, tolerance: float) -> str:
+    """Say in words how an engine of this precision is judged."""
     measured = f"the reference rounded to {precision.dtype}"
     if precision.quantization:
         measured += f" and to {precision.quantization}, times {QUANTIZED_MARGIN}"
@@ -34,8 +36,16 @@ def describe_rule(precision: Precision, tolerance: float) -> str:
         measured += f", times a tolerance of {tolerance:g}"
     return (
         f"The noise floor is measured on the same tokens, with {measured}. No token's regret may "
-        f"exceed {TOKEN_LIMIT} floors, nor the mean what {MEAN_MARGIN} floors would cause."
+        f"exceed {TOKEN_LIMIT} floors, nor the mean what {MEAN_MARGIN} floors would cause. "
+        f"Log-probabilities may be {GROUP_LIMIT} floors off."
     )
+
+
+def gap_noise(exact: Sequence[Score], rounded: Sequence[Score]) -> list[Floats]:
+    """Return how far rounding moves the gap between two likely tokens, at each choice."""
+    pairs = zip(exact, rounded, strict=True)
+    errors = [np.pad(noisy.leads - true.leads, ((0, 0), (0, 1))) for true, noisy in pairs]
+    return [np.nan_to_num(math.sqrt(2) * error.std(axis=1, ddof=1)) for error in errors]
 
 
 class Judge:
@@ -49,10 +59,25 @@ class Judge:
         self.floor = margin * typical
         self.noise = [margin * np.maximum(each, typical) for each in noise]
         self.limits = [TOKEN_LIMIT * each for each in self.noise]
-        self._counted = _first_occurrences(continuations)
+        self.log_probs: LogProbs | None = None
+        self._margin, self._counted = margin, _first_occurrences(continuations)
+
+    def add_log_probs(
+        self, reported: Sequence[Floats], exact: Sequence[Score], rounded: Sequence[Score]
+    ) -> None:
+        """Judge a runtime's log-probabilities too, if it gave any and they are the model's own.
+
+        An engine that was a whole logit off would choose wrong tokens. Where it does not, its
+        values were taken after sampling, and say nothing about it.
+        """
+        found = LogProbs(reported, exact, rounded, self.noise, self._counted, self._margin)
+        if found.count and not (found.are_unrelated(exact) and self.accepts(exact)):
+            self.log_probs = found
 
     def measure(self, scores: Sequence[Score]) -> Measurement:
-        leads, noise = self._independent(dict(enumerate(scores)))
+        """Return the figures of a whole group, with their limits."""
+        every = dict(enumerate(scores))
+        leads, noise = self._independent(every)
         allowed = _expected_regret(leads, MEAN_MARGIN * noise) + TOKEN_LIMIT * self.floor
         return Measurement(
             tokens=sum(len(score.leads) for score in scores),
@@ -61,33 +86,45 @@ class Judge:
             token_limit=TOKEN_LIMIT * self.floor,
             mean_regret=np.maximum(leads[:, 0], 0).mean(),
             mean_limit=min(allowed / len(noise), MEAN_CEILING),
+            log_prob_error=self.log_probs.size(every) if self.log_probs else None,
+            log_prob_limit=GROUP_LIMIT if self.log_probs else None,
         )
 
     def bad_tokens(self, index: int, score: Score) -> list[int]:
-        """Of the continuation at `index`, or of its first tokens."""
+        """Return the places where regret is over its limit, in the continuation at `index`."""
         return np.flatnonzero(score.regrets > self.limits[index][: len(score.leads)]).tolist()
 
+    def rejects_part(self, scores: Mapping[int, Score]) -> bool:
+        """Tell whether some continuations, or their first tokens, already break a limit."""
+        if any(self.bad_tokens(index, score) for index, score in scores.items()):
+            return True
+        return self.log_probs is not None and not self.log_probs.accepts(scores)
+
     def accepts(self, scores: Sequence[Score]) -> bool:
+        """Tell whether a whole group is within every limit."""
         measured = self.measure(scores)
-        return measured.mean_regret <= measured.mean_limit and not any(
-            self.bad_tokens(index, score) for index, score in enumerate(scores)
-        )
+        within = measured.mean_regret <= measured.mean_limit
+        return within and not self.rejects_part(dict(enumerate(scores)))
 
     def is_unusual(self, scores: Sequence[Score]) -> bool:
-        """Whether there is more regret than the noise floor itself would cause."""
-        leads, noise = self._independent(dict(enumerate(scores)))
+        """Tell whether the errors are larger than the noise floor itself would make them."""
+        every = dict(enumerate(scores))
+        if self.log_probs:
+            return self.log_probs.exceeds(every, UNUSUAL)
+        leads, noise = self._independent(every)
         return bool(np.maximum(leads[:, 0], 0).sum() > _expected_regret(leads, noise))
 
     def surprise(self, scores: Mapping[int, Score]) -> float:
-        """Minus the log-likelihood of the choices, had they come from these logits plus noise.
+        """Return minus the log-likelihood of the answers, had they come from these logits.
 
         It only grows with more tokens, so a part of the continuations gives a lower bound.
         """
         leads, noise = self._independent(scores)
         scaled = np.pad(leads / (_LOGISTIC_SCALE * noise[:, None]), ((0, 0), (0, 1)))
-        return min(
+        choices = min(
             float(np.logaddexp.reduce(scaled / level, axis=1).sum()) for level in _NOISE_LEVELS
         )
+        return choices + (self.log_probs.surprise(scores) if self.log_probs else 0)
 
     def _independent(self, scores: Mapping[int, Score]) -> tuple[Floats, Floats]:
         leads, noise = [], []
@@ -114,7 +151,7 @@ def _first_occurrences(continuations: Sequence[Continuation]) -> list[NDArray[np
 
 
 def _expected_regret(leads: Floats, noise: Floats) -> float:
-    """In total, if Gaussian noise of this size were added to every gap between two logits."""
+    """Return the total regret if Gaussian noise were added to every gap between two logits."""
     logits = np.pad(leads, ((0, 0), (0, 1)))
     gaps = logits.max(axis=1, keepdims=True) - logits
     chances = _erfc(gaps / (math.sqrt(2) * noise[:, None])) / 2

@@ -8,6 +8,7 @@ from enginesmith.engine.runtime import Answer, Request
 from enginesmith.gate import suite
 from enginesmith.gate.suite import Group
 from enginesmith.model.tokens import Tokens
+from enginesmith.redaction import redact
 
 END = "⟨end⟩"
 _PROMPT_EDGE = 160
@@ -22,6 +23,8 @@ def token_texts(tokens: Tokens, ids: Sequence[int], ended: bool = False) -> list
         texts = [stream.step(tokens.tokenizer.backend_tokenizer, id_) or "" for id_ in ids]
     else:
         texts = [tokens.tokenizer.decode(id_) for id_ in ids]
+    if (safe := redact("".join(texts))) != "".join(texts):
+        texts = [safe, *[""] * (len(texts) - 1)]  # no piece of a secret looks like one
     return [*texts, END] if ended else texts
 
 
@@ -29,7 +32,7 @@ def prompt_text(tokens: Tokens, request: Request) -> str:
     """Return a request's prompt as text, shortened in the middle if it is long."""
     ids = request.prompt_ids
     text = request.text or (tokens.tokenizer.decode(ids) if tokens.tokenizer else str(list(ids)))
-    if len(text) <= 2 * _PROMPT_EDGE:
+    if len(text := redact(text)) <= 2 * _PROMPT_EDGE:
         return text
     return f"{text[:_PROMPT_EDGE]} … {text[-_PROMPT_EDGE:]}"
 

@@ -1,20 +1,26 @@
 """Builds a suspected fault into the reference model, for the length of a `with` block."""
 
 import copy
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
-from peft.tuners.lora import LoraLayer
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
+from enginesmith.gate.reference.layers import LayeredModel
 from enginesmith.gate.reference.scores import Fault
 
-DEFAULT_ROPE_BASE = 10000.0
-
+_DEFAULT_ROPE_BASE = 10000.0
+_BLOCK_NAMES = {
+    "attention": ("self_attn", "attn", "self_attention", "attention"),
+    "mlp": ("mlp", "block_sparse_moe", "feed_forward"),
+}
+# Gemma normalizes what a block adds, which would undo any change of the block's own scale.
+_BLOCK_NORMS = {"attention": ("post_attention_layernorm",), "mlp": ("post_feedforward_layernorm",)}
 _SPLIT_BY_INPUT = ("o_proj", "down_proj")
 _MISREAD_BY = {
     "0.16": ("q_proj", "k_proj", "v_proj", "o_proj", "down_proj"),
@@ -23,51 +29,117 @@ _MISREAD_BY = {
 }
 
 
-def adapted_layers(model: Any, adapter: str) -> Iterator[tuple[int, str, Any]]:
-    """The layer number, module name and PEFT layer of everything that an adapter changes."""
-    for path, layer in model.named_modules():
-        if isinstance(layer, LoraLayer) and adapter in layer.lora_A:
-            number = re.search(r"\.(\d+)\.", path)
-            yield int(number[1]) if number else -1, path.rpartition(".")[2], layer
+def setting_faults(config: Any) -> list[Fault]:
+    """Return a fault for each setting that a model with this config has to lose."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    scaled = rope.get("rope_type", "default") != "default"
+    own_base = rope.get("rope_theta") not in (None, _DEFAULT_ROPE_BASE)
+    possible = {
+        Fault(rope="scaling"): scaled,
+        Fault(rope="scaling and base" if scaled else "base"): own_base,
+        Fault(window_lost=True): getattr(config, "sliding_window", None),
+    }
+    return [fault for fault, applies in possible.items() if applies]
+
+
+def parts_of(adapter: str, layer: nn.Module) -> dict[str, nn.Module]:
+    """Return the modules that end a layer's blocks, its queries, and an adapter's additions."""
+    names = _BLOCK_NORMS if hasattr(layer, "post_feedforward_layernorm") else _BLOCK_NAMES
+    children = dict(layer.named_children())
+    parts = {block: children[name] for block in names for name in names[block] if name in children}
+    attention = next(
+        (children[name] for name in _BLOCK_NAMES["attention"] if name in children), None
+    )
+    if query := getattr(attention, "q_norm", None) or getattr(attention, "q_proj", None):
+        parts["query"] = query
+    return parts | {
+        path.rpartition(".")[2]: module.get_submodule(f"lora_B.{adapter}")
+        for path, module in layer.named_modules()
+        if adapter in getattr(module, "lora_B", ())
+    }
 
 
 @contextmanager
-def injected(fault: Fault, model: Any, adapter: str | None) -> Iterator[None]:
+def injected(
+    fault: Fault, layered: LayeredModel, number: int | None, adapted: Mapping[str, Any], name: str
+) -> Iterator[None]:
+    """Build a fault into the layer of that number or, with None, into the parts around them.
+
+    `adapted` holds PEFT's layers there, and `name` is the adapter that the fault is in.
+    """
+    model = layered.model
     with ExitStack() as undo:
 
         def change(owner: Any, attribute: str, value: Any) -> None:
             undo.callback(setattr, owner, attribute, getattr(owner, attribute))
             setattr(owner, attribute, value)
 
-        if fault.rope:
+        if fault.rope and number is None:
             for owner in [module for module in model.modules() if hasattr(module, "rotary_emb")]:
-                change(owner, "rotary_emb", _plain_rope(owner.rotary_emb, fault))
+                change(owner, "rotary_emb", _plain_rope(owner.rotary_emb, fault).to(layered.device))
         if fault.window_lost:
             change(model.config, "sliding_window", 1 << 30)
-        if adapter is not None and fault != fault.without_adapter():
-            for number, module, layer in adapted_layers(model, adapter):
-                a, b = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
-                lost = module == fault.lost_module or number == fault.lost_layer
-                scale = 0 if lost else fault.scale * layer.scaling[adapter]
-                scaled = b.data * scale
-                if fault.packed and torch.equal(b.data.bfloat16().float(), b.data):
-                    scaled = scaled.bfloat16().float()
-                new_a, new_b = _sliced(fault, module, a.data, scaled, model.config)
-                change(a, "data", new_a)
-                change(b, "data", new_b)
-                change(layer, "scaling", layer.scaling | {adapter: 1.0})
+        if fault.kv_cache:
+            undo.enter_context(_QuantizedCache(fault.kv_cache))
+        if fault.swapped_mlp is not None and fault.swapped_mlp == number:
+            mlp = getattr(layered.layers[number], "mlp", None)
+            if mlp and (gate := getattr(mlp, "gate_proj", None)):
+                change(mlp, "gate_proj", mlp.up_proj)
+                change(mlp, "up_proj", gate)
+        if fault.block and fault.block[0] == number:
+            block = parts_of(name, layered.layers[number])[fault.block[1]]
+            undo.enter_context(block.register_forward_hook(partial(_scaled, fault.block_scale)))
+        for path, layer in adapted.items() if fault != fault.felt_by(None) else ():
+            if name not in getattr(layer, "lora_A", ()):
+                continue
+            a, b = layer.lora_A[name].weight, layer.lora_B[name].weight
+            module = path.rpartition(".")[2]
+            lost = module == fault.lost_module or (
+                number is not None and number == fault.lost_layer
+            )
+            scaled = b.data * (0 if lost else fault.scale * layer.scaling[name])
+            if fault.packed and torch.equal(b.data.bfloat16().float(), b.data):
+                scaled = scaled.bfloat16().float()
+            new_a, new_b = _sliced(fault, module, a.data, scaled, model.config)
+            change(a, "data", new_a)
+            change(b, "data", new_b)
+            change(layer, "scaling", layer.scaling | {name: 1.0})
         yield
+
+
+def _scaled(factor: float, _module: Any, _inputs: Any, output: Any) -> Any:
+    return (output[0] * factor, *output[1:]) if isinstance(output, tuple) else output * factor
+
+
+class _QuantizedCache(TorchFunctionMode):
+    """Rounds the keys and values that attention reads, as a quantized KV cache does."""
+
+    def __init__(self, kind: str) -> None:
+        super().__init__()
+        self._kind = kind
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is functional.scaled_dot_product_attention:
+            args = (args[0], *map(self._rounded, args[1:3]), *args[3:])
+        return func(*args, **(kwargs or {}))
+
+    def _rounded(self, values: Tensor) -> Tensor:
+        if self._kind == "FP8":
+            return values.clamp(-448, 448).to(torch.float8_e4m3fn).float()
+        groups = values.reshape(-1, 32 if values.shape[-1] % 32 == 0 else values.shape[-1])
+        step = groups.gather(1, groups.abs().argmax(dim=1, keepdim=True)) / -8
+        return ((groups / step).nan_to_num().round().clamp(max=7) * step).view(values.shape)
 
 
 def _plain_rope(rotary: Any, fault: Fault) -> Any:
     config = copy.deepcopy(rotary.config)
-    base = config.rope_parameters["rope_theta"] if fault.rope == "scaling" else DEFAULT_ROPE_BASE
+    base = config.rope_parameters["rope_theta"] if fault.rope == "scaling" else _DEFAULT_ROPE_BASE
     config.rope_parameters = config.rope_parameters | {"rope_type": "default", "rope_theta": base}
     return type(rotary)(config)
 
 
 def _sliced(fault: Fault, module: str, a: Tensor, b: Tensor, config: Any) -> tuple[Tensor, Tensor]:
-    """The whole matrices that add up to what the ranks compute with their wrong slices."""
+    """Return the whole matrices that add up to what the ranks compute with their wrong slices."""
     tp = fault.tp_size
     if fault.slicing == "rank 0":
         if module in _SPLIT_BY_INPUT:

@@ -1,85 +1,94 @@
 """Loads the original files with transformers and PEFT. Shares no code with the converter."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from peft import PeftConfig, get_peft_model, load_peft_weights, set_peft_model_state_dict
-from peft.tuners.lora import LoraLayer
-from safetensors import safe_open
-from transformers import AutoModelForCausalLM, GenerationConfig
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers.modeling_utils import load_state_dict
 from transformers.utils import logging as transformers_logging
 
 from enginesmith.errors import StageError
 
-# The rest is for activations and logits, and for layers on their way through.
-_SHARE_FOR_WEIGHTS = 0.7
 
-MemoryBudget = dict[int | str, int]
+def load_original(model_dir: Path, replacements: Iterable[tuple[str, Tensor]] = ()) -> Any:
+    """Load the model in its stored dtype. Its weights stay mapped from their files until used.
 
-
-def free_memory() -> MemoryBudget:
-    free: MemoryBudget = {
-        gpu: torch.cuda.mem_get_info(gpu)[0] for gpu in range(torch.cuda.device_count())
-    }
-    free["cpu"] = psutil.virtual_memory().available
-    return {device: int(_SHARE_FOR_WEIGHTS * size) for device, size in free.items()}
-
-
-def load_original(
-    model_dir: Path, adapters: Mapping[str, Path], memory: MemoryBudget, offload_dir: Path
-) -> Any:
-    """In float32: on the GPUs as far as it fits, then in main memory, then on disk."""
+    `replacements` are weights, by parameter name, that take the place of the stored ones.
+    """
     transformers_logging.disable_progress_bar()
+    local: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
+    config = AutoConfig.from_pretrained(model_dir, **local)
+    # The fused attention kernel cannot cap its scores, as Gemma 2 does.
+    is_capped = getattr(config, "attn_logit_softcapping", None)
     loaded: Any = AutoModelForCausalLM.from_pretrained(
         model_dir,
-        dtype=torch.float32,
-        device_map="auto",
-        max_memory=memory,
-        offload_folder=offload_dir,
-        trust_remote_code=False,
+        dtype=_stored_dtype(model_dir),
+        attn_implementation="eager" if is_capped else None,
+        experts_implementation="eager",
         weights_only=True,
-        local_files_only=True,
         output_loading_info=True,
+        **local,
     )
     model, outcome = loaded
     if missing := sorted(outcome["missing_keys"]):
         raise StageError(f"the model's files lack {len(missing)} tensors, such as {missing[0]}")
     model.generation_config = GenerationConfig()  # greedy, whatever the model's own says
+    if scale := getattr(embedding := model.get_input_embeddings(), "scalar_embed_scale", None):
+        embedding.embed_scale = torch.tensor(scale)  # Gemma's was rounded to the stored dtype
+    for name, weight in replacements:
+        owner, _, attribute = name.rpartition(".")
+        if weight.shape != (shape := model.get_parameter(name).shape):
+            raise StageError(f"{name} is {tuple(shape)}, but was given as {tuple(weight.shape)}")
+        setattr(model.get_submodule(owner), attribute, nn.Parameter(weight))
+    return model.eval().requires_grad_(False)
+
+
+def load_adapters(model: Any, folders: Mapping[str, Path]) -> dict[str, Any]:
+    """Return PEFT's layers for adapters that act together, by the path of the module they wrap.
+
+    The model is left as it was. PEFT walks all that a model holds for every adapter that it adds,
+    so keeping each adapter apart is what makes a hundred of them cost a hundred times one.
+    """
+    plain = dict(model.named_modules())
     wrapper: Any = None
-    for name, folder in adapters.items():
+    for name, folder in folders.items():
         config = PeftConfig.from_pretrained(str(folder))
         config.base_model_name_or_path = model.name_or_path  # PEFT warns of any other
         if wrapper is None:
             wrapper = get_peft_model(model, config, name)
         else:
             wrapper.add_adapter(name, config)
-        _place_adapter(model, name)
+        for path, weight in model.named_parameters():
+            if ".lora_" in path:  # PEFT puts it beside the base weight, and may round it likewise
+                weight.data = weight.data.to("cpu", torch.float32)
         stored = load_peft_weights(str(folder), device="cpu")
         weights = {key: tensor.float() for key, tensor in stored.items()}
         result: Any = set_peft_model_state_dict(wrapper, weights, name)
         if unused := result.unexpected_keys:
             raise StageError(f"the model has no place for {unused[0]} of the adapter in {folder}")
-    return model.eval()
+    if wrapper is None:
+        return {}
+    wrapper.base_model.set_adapter(list(folders), inference_mode=True)
+    del model.peft_config
+    layers = {}
+    for path, module in plain.items():
+        if (found := model.get_submodule(path)) is not module:
+            layers[path] = found.eval().requires_grad_(False)
+            model.set_submodule(path, module)
+    return layers
 
 
-def _place_adapter(model: Any, name: str) -> None:
-    """Beside an offloaded layer PEFT leaves it on the meta device, where loading does nothing."""
-    for layer in model.modules():
-        if isinstance(layer, LoraLayer) and name in layer.lora_A:
-            base: Any = layer.get_base_layer()
-            if base.weight.is_meta:
-                for half in (layer.lora_A[name], layer.lora_B[name]):
-                    half.to_empty(device=base._hf_hook.execution_device)
-
-
-def stored_dtypes(model_dir: Path) -> set[str]:
-    """Of the weights, by safetensors' names. Empty for other formats."""
-    found = set()
-    for path in model_dir.glob("*.safetensors"):
-        with safe_open(path, "pt") as file:
-            slices = map(file.get_slice, file.keys())
-            found |= {each.get_dtype() for each in slices if len(each.get_shape()) == 2}
-    return found
+def _stored_dtype(model_dir: Path) -> torch.dtype:
+    """Return the dtype that holds every weight exactly. A model's config often names another."""
+    files = [*model_dir.glob("*.safetensors")] or model_dir.glob("pytorch_model*.bin")
+    found = {
+        tensor.dtype
+        for path in files
+        for name, tensor in load_state_dict(str(path), map_location="meta").items()
+        if tensor.is_floating_point() and not name.endswith("inv_freq")
+    }
+    return found.pop() if found in ({torch.float16}, {torch.bfloat16}) else torch.float32

@@ -1,29 +1,25 @@
-"""Scores a runtime's own tokens under the original model, in one pass and once each."""
+"""Scores a runtime's own tokens under the original model, each of them once."""
 
 import gc
 import logging
 import math
-import shutil
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from peft.tuners.lora import LoraLayer
+from torch import Tensor
 
 from enginesmith.engine.runtime import Request
 from enginesmith.errors import StageError
-from enginesmith.gate.reference.faults import DEFAULT_ROPE_BASE, adapted_layers, injected
-from enginesmith.gate.reference.loading import (
-    MemoryBudget,
-    free_memory,
-    load_original,
-    stored_dtypes,
-)
+from enginesmith.gate.reference import faults
+from enginesmith.gate.reference.layers import LayeredModel, Pass, free_gpu_memory
+from enginesmith.gate.reference.loading import load_adapters, load_original
 from enginesmith.gate.reference.rounding import Rounding
 from enginesmith.gate.reference.scores import (
     NO_FAULT,
@@ -40,7 +36,12 @@ logger = logging.getLogger(__name__)
 
 _LOADING = threading.Lock()  # transformers patches torch for the whole process while it loads
 _TOKENS_PER_PASS = 2048
-_EXACT_IN = {"float16": {"F16", "BF16"}, "bfloat16": {"BF16"}}
+_TOKENS_PER_SWEEP = 16384
+_OWN = "own"  # PEFT's name for the adapter of a request; it allows no dots in names
+
+Batch = Sequence[Continuation]
+Task = tuple[Batch, Fault, Precision | None]
+"""Continuations to score, with a fault built in and with an engine's rounding."""
 
 
 class ReferenceFailure(StageError):
@@ -48,208 +49,260 @@ class ReferenceFailure(StageError):
 
 
 class ReferenceModel:
-    """Loads on first use. `release` frees its memory and keeps its scores."""
+    """The original model and adapters. It loads on first use, and remembers every score."""
 
     def __init__(
         self,
         model_dir: Path,
         adapters: Mapping[str, Path],
-        merged: Sequence[Path],
-        offload_dir: Path,
-        memory: MemoryBudget | None = None,
+        merged: Sequence[Path] = (),
+        *,
+        weights: Callable[[], Iterable[tuple[str, Tensor]]] | None = None,
+        free_bytes: Mapping[int, int] | None = None,
     ) -> None:
-        self._model_dir, self._offload_dir, self._memory = model_dir, offload_dir, memory
-        # PEFT allows no dots in names.
-        self._names = {name: f"adapter{index}" for index, name in enumerate(adapters)}
+        """`weights` yields parameters that replace the stored ones. `free_bytes` is by GPU."""
+        self._model_dir, self._adapters = model_dir, adapters
         self._merged = {f"merged{index}": folder for index, folder in enumerate(merged)}
-        self._folders = {self._names[name]: adapters[name] for name in adapters} | self._merged
-        self._loaded: Any = None
+        self._weights, self._free_bytes = weights, free_bytes
+        self._loaded: LayeredModel | None = None
+        self._adapted: dict[tuple[str | None, bool], dict[int | None, dict[str, Any]]] = {}
         self._scores: dict[Any, dict[Continuation, Score]] = defaultdict(dict)
+        self._sensitivities: dict[Any, dict[tuple[int, str], Floats]] = {}
 
     def release(self) -> None:
-        self._loaded = None
+        """Free the model's memory, and keep its scores."""
+        self._loaded, self._adapted = None, {}
         gc.collect()
         torch.cuda.empty_cache()
-        shutil.rmtree(self._offload_dir, ignore_errors=True)
 
-    def score(self, continuations: Sequence[Continuation], fault: Fault = NO_FAULT) -> list[Score]:
-        scores = self._cached(continuations, fault, None)
-        if fault == NO_FAULT and not all(np.isfinite(score.leads).all() for score in scores):
-            raise ReferenceFailure("its logits are not finite, so its weights are damaged")
-        return scores
+    def score(self, continuations: Batch, fault: Fault = NO_FAULT) -> list[Score]:
+        """Score continuations, with a fault built in if one is given."""
+        return self.score_each([(continuations, fault, None)])[0]
 
-    def noise(self, continuations: Sequence[Continuation], precision: Precision) -> list[Floats]:
-        """At each choice, how far rounding moves the gap between two likely tokens."""
-        noisy = self._cached(continuations, Fault(packed=True), precision)
-        pairs = zip(self.score(continuations), noisy, strict=True)
-        errors = [np.pad(rounded.leads - exact.leads, ((0, 0), (0, 1))) for exact, rounded in pairs]
-        return [np.nan_to_num(math.sqrt(2) * error.std(axis=1, ddof=1)) for error in errors]
+    def score_with_rounding(
+        self, continuations: Batch, precision: Precision
+    ) -> tuple[list[Score], list[Score]]:
+        """Score continuations exactly, and against the same rivals with an engine's rounding."""
+        tasks = [(continuations, NO_FAULT, None), (continuations, Fault(packed=True), precision)]
+        exact, rounded = self.score_each(tasks)
+        return exact, rounded
 
-    def answer(self, request: Request, most_tokens: int) -> tuple[int, ...]:
-        """The reference's own greedy answer."""
-        with self._running(request.adapter, NO_FAULT) as model:
-            ids = _on_first_device(model, [list(request.prompt_ids)])
-            output = model.generate(
-                ids,
-                attention_mask=torch.ones_like(ids),
-                max_new_tokens=min(most_tokens, request.max_new_tokens),
-                eos_token_id=list(request.end_ids) or None,
-                pad_token_id=0,
+    def score_each(self, tasks: Sequence[Task]) -> list[list[Score]]:
+        """Do several tasks in one sweep through the layers."""
+        missing: dict[Any, list[Continuation]] = defaultdict(list)
+        for continuations, fault, precision in tasks:
+            for each in sorted(continuations, key=_length, reverse=True):
+                others = missing[each.adapter, fault.felt_by(each.adapter), precision]
+                is_covered = any(other.head(len(each)) == each for other in others)
+                if not is_covered and self._known(each, fault, precision) is None:
+                    others.append(each)
+        sweep: list[Task] = []
+        for (_, fault, precision), wanted in missing.items():
+            for batch in _batches(wanted):
+                sweep.append((batch, fault, precision))
+                if sum(len(task[0]) * _length(task[0][0]) for task in sweep) > _TOKENS_PER_SWEEP:
+                    self._score_sweep(sweep)
+                    sweep = []
+        if sweep:
+            self._score_sweep(sweep)
+        return [
+            [score for each in continuations if (score := self._known(each, fault, precision))]
+            for continuations, fault, precision in tasks
+        ]
+
+    def logits(self, continuations: Batch) -> list[Tensor]:
+        """Return the logits at every choice of each continuation."""
+        with _running():
+            passes = [self._pass([each]) for each in continuations]
+            return [logits.cpu() for logits in self._model.logits(passes)]
+
+    def sensitivities(
+        self, weights: Mapping[Continuation, Floats]
+    ) -> dict[tuple[int, str], Floats]:
+        """Find how a weighted sum of the choices' log-probabilities depends on each part.
+
+        A part is a layer's number with `attention`, `mlp` or the name of an adapted module. Its
+        value is the sum's derivative by the scale of its output, at each input position but the
+        first. The continuations share one adapter.
+        """
+        key = tuple((each, factors.tobytes()) for each, factors in weights.items())
+        if key in self._sensitivities:
+            return self._sensitivities[key]
+        batches = _batches(weights)
+
+        def objective(index: int, logits: Tensor) -> Tensor:
+            chosen = [id_ for each in batches[index] for id_ in _chosen_ids(each)]
+            factors = np.concatenate([weights[each] for each in batches[index]])
+            log_probs = logits[range(len(chosen)), chosen] - logits.logsumexp(dim=1)
+            return log_probs @ torch.from_numpy(factors).to(log_probs)
+
+        found: dict[tuple[int, str], list[Floats]] = defaultdict(list)
+        with _running():
+            passes, watched = list(map(self._pass, batches)), partial(faults.parts_of, _OWN)
+            for index, number, name, slopes in self._model.sensitivities(
+                passes, objective, watched
+            ):
+                rows = zip(slopes.cpu().double().numpy(), batches[index], strict=True)
+                found[number, name] += [row[1 : _length(each)] for row, each in rows]
+        self._sensitivities[key] = {part: np.concatenate(each) for part, each in found.items()}
+        return self._sensitivities[key]
+
+    def answers(self, requests: Sequence[Request], most_tokens: int) -> dict[str, list[int]]:
+        """Return the reference's own greedy answers, by id, to requests that share an adapter.
+
+        There are none for a model that does not fit on the GPUs: each token would load it again.
+        """
+        if not self._model.is_resident:
+            return {}
+        with _running():
+            outputs = self._model.generate(
+                [request.prompt_ids for request in requests],
+                partial(self._setup, requests[0].adapter, NO_FAULT, None),
+                max_new_tokens=min(most_tokens, max(each.max_new_tokens for each in requests)),
             )
-        return tuple(
-            id_ for id_ in output[0, ids.shape[1] :].tolist() if id_ not in request.end_ids
-        )
+        answers = {}
+        for request, ids in zip(requests, outputs, strict=True):
+            ends = (at for at, id_ in enumerate(ids) if id_ in request.end_ids)
+            answers[request.id] = ids[: min(next(ends, len(ids)), request.max_new_tokens)]
+        return answers
 
     def adapter_shape(self, name: str) -> AdapterShape:
-        found = list(adapted_layers(self._model, self._names[name]))
-        layers, modules, adapted = zip(*found, strict=True)
-        scaling = adapted[0].scaling[self._names[name]]
-        return AdapterShape(tuple(sorted(set(modules))), tuple(sorted(set(layers))), scaling)
+        """Return the modules and layers that an adapter changes."""
+        with _running():
+            found = [
+                (-1 if number is None else number, path.rpartition(".")[2], layer.scaling[_OWN])
+                for number, layers in self._adapter_layers(name, False).items()
+                for path, layer in layers.items()
+                if _OWN in getattr(layer, "lora_A", ())
+            ]
+        numbers, modules, scalings = zip(*found, strict=True)
+        return AdapterShape(tuple(sorted(set(modules))), tuple(sorted(set(numbers))), scalings[0])
 
     def setting_faults(self) -> list[Fault]:
-        """The settings that this model has to lose."""
-        rope = getattr(self._model.config, "rope_parameters", None) or {}
-        scaled = rope.get("rope_type", "default") != "default"
-        own_base = rope.get("rope_theta") not in (None, DEFAULT_ROPE_BASE)
-        possible = {
-            Fault(rope="scaling"): scaled,
-            Fault(rope="scaling and base" if scaled else "base"): own_base,
-            Fault(window_lost=True): getattr(self._model.config, "sliding_window", None),
-        }
-        return [fault for fault, applies in possible.items() if applies]
+        """Return a fault for each setting that this model has to lose."""
+        return faults.setting_faults(self._model.model.config)
 
     @property
-    def _model(self) -> Any:
+    def _model(self) -> LayeredModel:
         if self._loaded is None:
             logger.info("Loading the reference")
-            memory = self._memory or free_memory()
-            with _LOADING, _failures_explained():
-                self._loaded = load_original(
-                    self._model_dir, self._folders, memory, self._offload_dir
-                )
+            with _LOADING, _running():
+                model = load_original(self._model_dir, self._weights() if self._weights else ())
+                free = free_gpu_memory() if self._free_bytes is None else self._free_bytes
+                self._loaded = LayeredModel(model, free)
         return self._loaded
 
-    def _cached(
-        self, continuations: Sequence[Continuation], fault: Fault, precision: Precision | None
-    ) -> list[Score]:
-        def felt(adapter: str | None) -> Fault:
-            return fault if adapter else fault.without_adapter()
-
-        def known(continuation: Continuation) -> dict[Continuation, Score]:
-            return self._scores[felt(continuation.adapter), precision, continuation.head(0)]
-
-        def find(continuation: Continuation) -> Score | None:
-            longer = (
-                s for other, s in known(continuation).items() if _begins_with(other, continuation)
+    def _adapter_layers(self, name: str | None, unmerged: bool) -> dict[int | None, dict[str, Any]]:
+        """Return PEFT's layers for an adapter and the merged ones, by layer number and path."""
+        if (name, unmerged) not in self._adapted:
+            folders = ({} if unmerged else self._merged) | (
+                {_OWN: self._adapters[name]} if name else {}
             )
-            return next((score.head(len(continuation)) for score in longer), None)
+            found: dict[int | None, dict[str, Any]] = {}
+            for path, layer in load_adapters(self._model.model, folders).items():
+                number = path.removeprefix(f"{self._model.path}.").partition(".")[0]
+                found.setdefault(int(number) if number.isdigit() else None, {})[path] = layer
+            self._adapted[name, unmerged] = found
+        return self._adapted[name, unmerged]
 
-        wanted: dict[str | None, list[Continuation]] = defaultdict(list)
-        for continuation in sorted(continuations, key=_length, reverse=True):
-            others = wanted[continuation.adapter]
-            if find(continuation) is None and not any(
-                _begins_with(each, continuation) for each in others
-            ):
-                others.append(continuation)
-        for adapter, missing in wanted.items():
-            for batch in _passes(missing):
-                scores = self._score_batch(batch, felt(adapter), precision)
-                for continuation, score in zip(batch, scores, strict=True):
-                    known(continuation)[continuation] = score
-        return [score for score in map(find, continuations) if score is not None]
+    def _known(
+        self, wanted: Continuation, fault: Fault, rounding: Precision | None
+    ) -> Score | None:
+        scores = self._scores[fault.felt_by(wanted.adapter), rounding, wanted.head(0)]
+        longer = (score for other, score in scores.items() if other.head(len(wanted)) == wanted)
+        return next((score.head(len(wanted)) for score in longer), None)
 
-    def _score_batch(
-        self, batch: Sequence[Continuation], fault: Fault, precision: Precision | None
-    ) -> list[Score]:
-        # Padding on the right needs no mask: no real token attends to it.
+    def _score_sweep(self, tasks: Sequence[Task]) -> None:
+        with _running():
+            outputs = self._model.logits([self._pass(*task) for task in tasks])
+            for (batch, fault, precision), logits in zip(tasks, outputs, strict=True):
+                if fault == NO_FAULT and not precision and not logits.isfinite().all():
+                    raise ReferenceFailure("its logits are not finite, so its weights are damaged")
+                for each, own in zip(batch, logits.split(list(map(len, batch))), strict=True):
+                    exact = self._known(each, NO_FAULT, None) if precision else None
+                    self._scores[fault, precision, each.head(0)][each] = _score(each, own, exact)
+
+    def _pass(
+        self, batch: Batch, fault: Fault = NO_FAULT, precision: Precision | None = None
+    ) -> Pass:
         rows = [[*each.prompt_ids, *each.output_ids][: _length(each)] for each in batch]
-        rows = [row + [0] * (len(rows[0]) - len(row)) for row in rows]
         places = [
-            (row, len(continuation.prompt_ids) - 1 + choice)
-            for row, continuation in enumerate(batch)
-            for choice in range(len(continuation))
+            (row, len(each.prompt_ids) - 1 + choice)
+            for row, each in enumerate(batch)
+            for choice in range(len(each))
         ]
-        exact: Sequence[Score | None] = self.score(batch) if precision else [None] * len(batch)
-        with self._running(batch[0].adapter, fault) as model:
-            with Rounding(precision, self._is_inexact(precision)) if precision else nullcontext():
-                logits = _logits(model, rows, places)
-            parts = logits.split([len(continuation) for continuation in batch])
-            return [_score(*each) for each in zip(batch, parts, exact, strict=True)]
-
-    def _is_inexact(self, precision: Precision) -> bool:
-        stored = stored_dtypes(self._model_dir)
-        return bool(self._merged) or not stored or not stored <= _EXACT_IN[precision.dtype]
+        setup = partial(self._setup, batch[0].adapter, fault, precision)
+        return Pass([row + [0] * (len(rows[0]) - len(row)) for row in rows], places, setup)
 
     @contextmanager
-    def _running(self, adapter: str | None, fault: Fault) -> Iterator[Any]:
-        model, name = self._model, self._names[adapter] if adapter else None
-        active = [*([] if fault.unmerged else self._merged), *([name] if name else [])]
-        with _failures_explained(), torch.no_grad():
-            for layer in model.modules():
-                if isinstance(layer, LoraLayer):
-                    layer.set_adapter(active, inference_mode=True)
-            with injected(fault, model, name):
-                yield model
-
-
-def _logits(model: Any, rows: list[list[int]], places: list[tuple[int, int]]) -> Any:
-    """Only at `places`: for a long prompt, all of them would not fit in memory."""
-    row_index, column_index = map(list, zip(*places, strict=True))
-    with model.get_output_embeddings().register_forward_pre_hook(
-        lambda _, inputs: inputs[0][row_index, column_index][None]
-    ):
-        return model(input_ids=_on_first_device(model, rows), use_cache=False).logits[0]
-
-
-def _on_first_device(model: Any, rows: list[list[int]]) -> torch.Tensor:
-    return torch.tensor(rows, device="cpu" if model.device.type == "meta" else model.device)
+    def _setup(
+        self, adapter: str | None, fault: Fault, precision: Precision | None, number: int | None
+    ) -> Iterator[None]:
+        """Put the adapters, the fault and the rounding into one layer, or around the layers."""
+        layered, model = self._model, self._model.model
+        adapted = self._adapter_layers(adapter, fault.unmerged).get(number, {})
+        with ExitStack() as undo:
+            for path, layer in adapted.items():
+                plain = model.get_submodule(path)
+                undo.callback(model.set_submodule, path, plain)
+                model.set_submodule(path, layer)
+                undo.enter_context(layered.widened(layer, skip=plain))
+            undo.enter_context(faults.injected(fault, layered, number, adapted, _OWN))
+            if precision:
+                stored = model.get_input_embeddings().weight.dtype
+                exact = stored in (torch.bfloat16, getattr(torch, precision.dtype))
+                inexact = not exact or bool(self._merged or self._weights)
+                undo.enter_context(Rounding(precision, inexact))
+            yield
 
 
 @contextmanager
-def _failures_explained() -> Iterator[None]:
+def _running() -> Iterator[None]:
     try:
-        yield
+        with torch.no_grad():
+            yield
+    except ReferenceFailure:
+        raise
     except Exception as error:  # transformers, PEFT and torch share no base class
         logger.debug("The reference failed", exc_info=True)
         raise ReferenceFailure(f"{type(error).__name__}: {error}") from error
 
 
 def _length(continuation: Continuation) -> int:
-    """Of the input that scores it."""
+    """Return the length of the input that scores a continuation."""
     return len(continuation.prompt_ids) + len(continuation) - 1
 
 
-def _begins_with(longer: Continuation, continuation: Continuation) -> bool:
-    return longer.head(len(continuation)) == continuation
+def _chosen_ids(continuation: Continuation) -> list[int]:
+    return [*continuation.output_ids, *continuation.end_ids[:1]]
 
 
-def _passes(longest_first: Sequence[Continuation]) -> list[list[Continuation]]:
-    """Passages of like length share a pass, so that little of it is padding."""
+def _batches(continuations: Iterable[Continuation]) -> list[list[Continuation]]:
+    """Put continuations of like length together, so that little of a pass is padding."""
     batches: list[list[Continuation]] = []
-    for continuation in longest_first:
+    for each in sorted(continuations, key=_length, reverse=True):
         width = _length(batches[-1][0]) if batches else math.inf
-        if (
-            _length(continuation) > 0.7 * width
-            and (len(batches[-1]) + 1) * width <= _TOKENS_PER_PASS
-        ):
-            batches[-1].append(continuation)
+        if _length(each) > 0.7 * width and (len(batches[-1]) + 1) * width <= _TOKENS_PER_PASS:
+            batches[-1].append(each)
         else:
-            batches.append([continuation])
+            batches.append([each])
     return batches
 
 
-def _score(continuation: Continuation, logits: torch.Tensor, like: Score | None) -> Score:
-    """Against the best rivals, or against those of `like`."""
-    ids = [*continuation.output_ids, *continuation.end_ids[:1]]
-    chosen = torch.tensor(ids, device=logits.device)[:, None]
+def _score(continuation: Continuation, logits: Tensor, like: Score | None) -> Score:
+    """Score each choice against its best rivals, or against the rivals that `like` has."""
+    end_ids, log_sums = list(continuation.end_ids), logits.logsumexp(dim=1)
+    chosen = torch.tensor(_chosen_ids(continuation), device=logits.device)[:, None]
     own, end_id = logits.gather(1, chosen), None
-    if continuation.end_ids:
-        end_id = continuation.end_ids[int(logits[-1, list(continuation.end_ids)].argmax())]
+    if end_ids:
+        end_id = end_ids[int(logits[-1, end_ids].argmax())]
         own[-1] = logits[-1, end_id]
-        logits[-1, list(continuation.end_ids)] = -math.inf
+        logits[-1, end_ids] = -math.inf
     if like is None:
         rivals = logits.scatter_(1, chosen, -math.inf).topk(RIVALS).indices
     else:
         rivals = torch.from_numpy(like.rivals).to(logits.device)
-    leads = logits.gather(1, rivals) - own
-    return Score(rivals.cpu().numpy(), leads.cpu().double().numpy(), end_id)
+    leads, log_probs = logits.gather(1, rivals) - own, own[:, 0] - log_sums
+    return Score(
+        rivals.cpu().numpy(), leads.cpu().double().numpy(), log_probs.cpu().double().numpy(), end_id
+    )

@@ -15,7 +15,7 @@ RIVALS = 8
 
 @dataclass(frozen=True)
 class Continuation:
-    """The choices that a runtime made after a prompt."""
+    """The tokens that a runtime chose after a prompt."""
 
     adapter: str | None
     prompt_ids: tuple[int, ...]
@@ -27,6 +27,7 @@ class Continuation:
         return len(self.output_ids) + bool(self.end_ids)
 
     def head(self, choices: int) -> Self:
+        """Return the continuation of only the first choices."""
         if choices >= len(self):
             return self
         return replace(self, output_ids=self.output_ids[:choices], end_ids=())
@@ -34,22 +35,27 @@ class Continuation:
 
 @dataclass(frozen=True)
 class Score:
-    """For each choice, the reference's best other tokens, best first."""
+    """What the reference makes of each choice in a continuation."""
 
     rivals: NDArray[np.int64]
+    """The likeliest other tokens, best first."""
     leads: Floats
     """A rival's logit minus the chosen token's."""
+    log_probs: Floats
+    """The log-probability of the chosen token."""
     end_id: int | None = None
     """If the continuation stopped: the end id that the reference likes best there."""
 
     @property
     def regrets(self) -> Floats:
+        """How far each chosen token's logit is below the best."""
         return np.maximum(self.leads[:, 0], 0)
 
     def head(self, choices: int) -> "Score":
+        """Return the score of only the first choices."""
         if choices >= len(self.leads):
             return self
-        return Score(self.rivals[:choices], self.leads[:choices])
+        return Score(self.rivals[:choices], self.leads[:choices], self.log_probs[:choices])
 
 
 Slicing = Literal["rank 0", "0.16", "0.16 down_proj", "0.16 attention"]
@@ -57,7 +63,7 @@ Slicing = Literal["rank 0", "0.16", "0.16 down_proj", "0.16 attention"]
 
 @dataclass(frozen=True)
 class Fault:
-    """What to build into the reference. The default is nothing."""
+    """A fault to build into the reference. The default is none."""
 
     scale: float = 1.0
     lost_module: str | None = None
@@ -67,11 +73,22 @@ class Fault:
     rope: Literal["scaling", "base", "scaling and base"] | None = None
     window_lost: bool = False
     unmerged: bool = False
+    block: tuple[int, str] | None = None
+    """A layer's number and `attention`, `query` or `mlp`, whose output is scaled."""
+    block_scale: float = 1.0
+    swapped_mlp: int | None = None
+    """The layer whose gate and up projections change places."""
+    kv_cache: Literal["FP8", "4-bit"] | None = None
     packed: bool = False
     """Noise rather than a fault: the packed arrays round B x scale to the adapter's own dtype."""
 
-    def without_adapter(self) -> "Fault":
-        return Fault(rope=self.rope, window_lost=self.window_lost, unmerged=self.unmerged)
+    def felt_by(self, adapter: str | None) -> "Fault":
+        """Return the part of the fault that changes a request with this adapter, or with none."""
+        if adapter:
+            return self
+        return replace(
+            self, scale=1, lost_module=None, lost_layer=None, slicing=None, tp_size=1, packed=False
+        )
 
 
 NO_FAULT = Fault()
@@ -86,13 +103,15 @@ class Precision:
 
     @classmethod
     def of(cls, engine: EngineInfo) -> Self:
-        """GPUs multiply float32 as TF32, which has float16's ten bits."""
+        """Return an engine's precision. GPUs multiply float32 as TF32, with float16's ten bits."""
         return cls("float16" if engine.dtype == "float32" else engine.dtype, engine.quantization)
 
 
 @dataclass(frozen=True)
 class AdapterShape:
+    """The modules and layers that an adapter changes."""
+
     modules: tuple[str, ...]
     layers: tuple[int, ...]
     scaling: float
-    """Alpha over rank, of its first module."""
+    """Alpha over rank in its first module."""

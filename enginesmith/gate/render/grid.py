@@ -1,6 +1,5 @@
 """The runtime-by-check grid that every form of the report shows."""
 
-import unicodedata
 from dataclasses import dataclass
 
 from enginesmith.gate.report import Check, Report, RuntimeReport
@@ -12,7 +11,6 @@ STATUS_WORDS = {
     "not_shown": "NOT SHOWN",
     "skipped": "skipped",
 }
-_DIRECTION_MARKS = set("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
 
 
 @dataclass(frozen=True)
@@ -55,14 +53,3 @@ def cell(check: Check | None) -> str:
         else f" ({check.max_regret:.3g})"
     )
     return STATUS_WORDS[check.status] + regret
-
-
-def printable(text: str) -> str:
-    """Spell out what could steer a terminal or reorder a line."""
-    return "".join(
-        ascii(char)[1:-1]
-        if char in _DIRECTION_MARKS
-        or (unicodedata.category(char) in ("Cc", "Cs") and char not in "\n\t")
-        else char
-        for char in text
-    )

@@ -9,8 +9,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from enginesmith.files import write_atomically, write_json
-from enginesmith.gate.render.grid import STATUS_WORDS, cell, grid, heading, printable
+from enginesmith.gate.render.grid import STATUS_WORDS, cell, grid, heading
 from enginesmith.gate.report import Report, RuntimeReport, Sample
+from enginesmith.redaction import printable, redact_document
 
 WIDTH, HEIGHT = 1000, 130
 _LOWEST_POWER, _HIGHEST_POWER = -3, 2
@@ -31,7 +32,8 @@ class Plot:
 
 
 def write_report(report: Report, folder: Path) -> None:
-    """Write report.json and report.html into a folder."""
+    """Write report.json and report.html into a folder, without any secret that they hold."""
+    report = Report.model_validate(redact_document(report.model_dump(mode="json")))
     write_json(folder / "report.json", report.model_dump(mode="json"))
     write_atomically(folder / "report.html", _html(report).encode(errors="replace"))
 

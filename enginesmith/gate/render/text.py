@@ -8,8 +8,9 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from enginesmith.gate.render.grid import STATUS_WORDS, cell, grid, heading, printable
+from enginesmith.gate.render.grid import STATUS_WORDS, cell, grid, heading
 from enginesmith.gate.report import Report, RuntimeReport
+from enginesmith.redaction import printable
 
 # An underscore within a word, as in k_proj, means nothing.
 _MARKDOWN = r"[\\`*\[\]<>&|#~$@]|\b_|_\b|:(?=/)|(?<=www)\."
@@ -66,6 +67,8 @@ def _remarks(name: str, runtime: RuntimeReport) -> Iterator[tuple[str, str]]:
         if found.stage:
             yield "at fault", f"the {found.stage}. {found.stage_evidence}"
         yield "fix", found.fix
+    if runtime.findings:
+        yield from runtime.checks_by_outcome().items()
     samples = (sample for check in runtime.checks.values() for sample in check.samples)
     for sample in samples:
         if (bad := sample.first_bad) is not None:
