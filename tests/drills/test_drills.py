@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import pytest
 from rich.console import Console
@@ -9,6 +10,7 @@ from rich.console import Console
 from enginesmith.gate.render import terminal
 from enginesmith.gate.run import GateJob, run_gate
 from enginesmith.gate.settings import GateSettings
+from enginesmith.runtimes import load_runtime
 from enginesmith.serving.repository import write_template
 from enginesmith.serving.settings import ServingSettings
 from enginesmith.toolchains import load_toolchain
@@ -22,7 +24,7 @@ from tests.support.serving import set_parameter
 pytestmark = pytest.mark.system
 needs_triton = pytest.mark.usefixtures("triton_wheel")
 
-runtime = load_toolchain(ToolchainSettings()).runtime
+runtime = partial(load_runtime, target=load_toolchain(ToolchainSettings()).target)
 
 
 @pytest.fixture
