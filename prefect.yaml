@@ -11,6 +11,8 @@ definitions:
   job_variables: &job_variables
     env:
       PREFECT_FLOWS_HEARTBEAT_FREQUENCY: "30"
+      PREFECT_CLIENT_MAX_RETRIES: "7"
+      PREFECT_CLIENT_RETRY_EXTRA_CODES: "500,504"
   cpu: &cpu
     name: cpu
     job_variables: *job_variables

@@ -14,7 +14,6 @@ from enginesmith.fleet.submit import reply_to_submitter
 from enginesmith.fleet.token import load_hub_token
 from enginesmith.pipeline.context import Context, Options
 from enginesmith.pipeline.plan import Plan
-from enginesmith.pipeline.planning import plan_run
 from enginesmith.pipeline.runner import Runner
 from enginesmith.pipeline.stages.benchmark import Benchmark
 from enginesmith.pipeline.stages.build import Build
@@ -23,8 +22,8 @@ from enginesmith.pipeline.stages.download import Download
 from enginesmith.pipeline.stages.judge import Judge
 from enginesmith.pipeline.stages.lora import Lora
 from enginesmith.pipeline.stages.runtime import RunRuntime
+from enginesmith.pipeline.start import plan_run
 from enginesmith.pipeline.summary import Failure, RunSummary, describe_release
-from enginesmith.sources.locations import STORE_PREFIX
 from enginesmith.store import Store, open_store
 from enginesmith.tasks.reporting import failed, forward_logs, label_run, post_artifacts
 from enginesmith.tasks.retries import with_retries
@@ -64,12 +63,13 @@ def build_engine(
     store: str | None = None,
     recipes: str | None = None,
     use_pools: bool = False,
+    remove_adapters: list[str] | None = None,
 ) -> dict[str, Any]:
     """Build, validate and publish a recipe, doing only what has not been done.
 
     Args:
-        recipe: A recipe's name or path, or the whole recipe.
-        adapters: Adapters to add or replace, by name, written as in a recipe.
+        recipe: A recipe's name or path, the whole recipe, or a release as NAME@CHANNEL.
+        adapters: Adapters to ship, by name, written as in a recipe. Later builds keep them.
         toolchain_version: Replaces the recipe's.
         channel: The channel to move to the release.
         rebuild: Build the engine even if it is cached.
@@ -77,6 +77,7 @@ def build_engine(
         store: A folder or s3://bucket/prefix. Default: the worker's ENGINESMITH_STORE.
         recipes: The folder of named recipes. Default: the worker's ENGINESMITH_RECIPES.
         use_pools: Run each step on its work pool, instead of all in this process.
+        remove_adapters: The names of shipped adapters to take off.
     """
     forward_logs()
     load_hub_token()
@@ -85,6 +86,7 @@ def build_engine(
         reproduce=revalidation_command(
             recipe,
             adapters=adapters,
+            remove_adapters=remove_adapters,
             toolchain_version=toolchain_version,
             channel=channel if channel != "latest" else None,
             store=store,
@@ -100,9 +102,11 @@ def build_engine(
 
     def plan() -> Context:
         nonlocal name
-        found = find_recipe(recipe, recipes, opened, adapters or {}, toolchain_version)
+        found, changes = find_recipe(
+            recipe, recipes, opened, adapters or {}, toolchain_version, remove_adapters or ()
+        )
         label_run(name := found.name)
-        return plan_run(found, opened, options)
+        return plan_run(found, opened, options, changes)
 
     with opened.pins():
         run_id, started_at = str(flow_run.id), opened.now()
@@ -113,8 +117,10 @@ def build_engine(
             summary = RunSummary(
                 id=run_id, name=name, started_at=started_at, failure=Failure.of(error)
             )
-        if isinstance(recipe, str) and recipe.startswith(STORE_PREFIX):
+        try:
             reply_to_submitter(summary, opened)
+        except EnginesmithError as error:  # the store may be why the run failed
+            log.warning("The outcome was not stored: %s", error)
         return _finish(summary, opened)
 
 

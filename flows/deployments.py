@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from importlib import resources
 from typing import Any
 
-import yaml
 from prefect import Flow, get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import DeploymentScheduleCreate, WorkPoolCreate
+from prefect.client.schemas.responses import DeploymentResponse
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.events.schemas.automations import AutomationCore
 from prefect.exceptions import ObjectNotFound
@@ -17,11 +17,13 @@ from prefect.workers.process import ProcessWorker
 from pydantic import ValidationError
 
 from enginesmith.errors import InputError
-from enginesmith.fleet.connection import HEARTBEAT
+from enginesmith.fleet.connection import RUN_SETTINGS
+from enginesmith.fleet.notifications import AUTOMATIONS, automations, load_block
 from enginesmith.fleet.placement import CPU_POOL
 from enginesmith.flows.build import build_engine
 from enginesmith.flows.nightly import rebuild_all
 from enginesmith.flows.steps import run_step
+from enginesmith.recipe.parsing import parse_yaml
 
 # Workers run the installed package, so there is no code to pull. Without any step, though, Prefect
 # copies the whole working directory before each run, and a container's may be `/`.
@@ -65,13 +67,23 @@ def deployments(
     ]
 
 
-def register(wanted: Sequence[Deployment], *, reschedule: bool) -> None:
-    """A deployment that exists keeps the parameters, and the schedule, that are not given anew."""
+def register(wanted: Sequence[Deployment], *, reschedule: bool) -> DeploymentResponse:
+    """Create or update the deployments and the automations, and return the nightly as it now is.
+
+    A deployment that exists keeps the parameters, and the schedule, that are not given anew.
+    """
+    (nightly,) = (deployment for deployment in wanted if deployment.flow is rebuild_all)
     with get_client(sync_client=True) as client:
+        notify = None
+        with suppress(ObjectNotFound):
+            notify = client.read_deployment_by_name(str(nightly)).parameters.get("notify")
+        notify = nightly.parameters.get("notify", notify)
+        notices = automations(load_block(notify)._block_document_id) if notify else []
         for deployment in wanted:
             _ensure_pool(client, deployment.pool)
             _create(client, deployment, reschedule)
-        _ensure_automation(client)
+        _set_automations(client, notices)
+        return client.read_deployment_by_name(str(nightly))
 
 
 def _ensure_pool(client: SyncPrefectClient, name: str) -> None:
@@ -103,7 +115,7 @@ def _create(client: SyncPrefectClient, deployment: Deployment, reschedule: bool)
         entrypoint=deployment.entrypoint,
         pull_steps=PULL_STEPS,
         work_pool_name=deployment.pool,
-        job_variables={"env": HEARTBEAT},
+        job_variables={"env": RUN_SETTINGS},
         parameters={name: value for name, value in parameters.items() if value != ""},
         parameter_openapi_schema=flow.parameters.model_dump_for_openapi(),
         enforce_parameter_schema=True,
@@ -111,10 +123,15 @@ def _create(client: SyncPrefectClient, deployment: Deployment, reschedule: bool)
     )
 
 
-def _ensure_automation(client: SyncPrefectClient) -> None:
+def _set_automations(client: SyncPrefectClient, notices: list[AutomationCore]) -> None:
     text = resources.files("enginesmith.fleet").joinpath("crashed-runs.yaml").read_text()
-    automation = AutomationCore.model_validate(yaml.safe_load(text))
-    if existing := client.read_automations_by_name(automation.name):
-        client.update_automation(existing[0].id, automation)
-    else:
-        client.create_automation(automation)
+    crashed_runs = AutomationCore.model_validate(parse_yaml(text, "crashed-runs.yaml"))
+    wanted = {automation.name: automation for automation in (crashed_runs, *notices)}
+    for name in (crashed_runs.name, *AUTOMATIONS):
+        existing = client.read_automations_by_name(name)
+        if existing and name in wanted:
+            client.update_automation(existing[0].id, wanted[name])
+        elif existing:
+            client.delete_automation(existing[0].id)
+        elif name in wanted:
+            client.create_automation(wanted[name])

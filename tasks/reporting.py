@@ -2,6 +2,7 @@
 
 import logging
 import re
+from functools import partial
 from typing import Any
 from uuid import UUID
 
@@ -13,6 +14,7 @@ from prefect.runtime import flow_run
 from prefect.states import Failed
 
 from enginesmith.errors import EnginesmithError
+from enginesmith.fleet.connection import surviving_outages
 from enginesmith.machine import Target
 from enginesmith.pipeline.reports import summary_markdown
 from enginesmith.pipeline.stages.judge import read_report
@@ -47,7 +49,8 @@ def label_run(name: str, target: Target | None = None) -> None:
     """Name and tag the current flow run for its recipe, so that it can be found in the UI."""
     tags = {*flow_run.tags, f"recipe:{name}", *([f"gpu:{target.gpu}"] if target else [])}
     with get_client(sync_client=True) as client:
-        client.update_flow_run(UUID(flow_run.id), name=name, tags=sorted(tags))
+        run_id = UUID(flow_run.id)
+        surviving_outages(lambda: client.update_flow_run(run_id, name=name, tags=sorted(tags)))
 
 
 def post_artifacts(summary: RunSummary, store: Store) -> None:
@@ -55,13 +58,14 @@ def post_artifacts(summary: RunSummary, store: Store) -> None:
     from enginesmith.gate.render import markdown
 
     name = re.sub(r"[^a-z0-9]+", "-", summary.name)
-    create_markdown_artifact(summary_markdown(summary), key=f"stages-{name}")
+    pages = {f"stages-{name}": summary_markdown(summary)}
     if summary.report:
         try:
-            report = markdown(read_report(store, summary.report))
-            create_markdown_artifact(report, key=f"report-{name}")
+            pages[f"report-{name}"] = markdown(read_report(store, summary.report))
         except EnginesmithError as error:
             log.warning("The report could not be read: %s", error)
+    for key, page in pages.items():
+        surviving_outages(partial(create_markdown_artifact, page, key=key))
 
 
 def failed(failure: Failure, message: str | None = None) -> Any:

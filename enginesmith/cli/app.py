@@ -23,6 +23,7 @@ from enginesmith.cli import (
     registry,
     report,
     serve,
+    ship,
     validate,
 )
 from enginesmith.errors import EnginesmithError, InputError
@@ -33,6 +34,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 for _module in (
     recipes,
     build,
+    ship,
     report,
     convert,
     validate,

@@ -22,33 +22,37 @@ from enginesmith.errors import EnginesmithError
 from enginesmith.fleet.connection import check_connection, configure_prefect
 
 if TYPE_CHECKING:
-    from enginesmith.pipeline.context import Context
+    from enginesmith.pipeline.context import Context, Options
     from enginesmith.pipeline.runner import Runner
+    from enginesmith.pipeline.shipping import AdapterChanges
     from enginesmith.pipeline.summary import RunSummary
+    from enginesmith.recipe import Recipe
     from enginesmith.store import Record, Store
 
 app = typer.Typer()
 log = logging.getLogger(__name__)
+
+RevalidateOption = Annotated[
+    bool, typer.Option("--revalidate", help="Run the gate even if its verdict is cached.")
+]
+RemoteOption = Annotated[
+    bool, typer.Option("--remote", help="Upload local inputs, and run on the deployed fleet.")
+]
 
 
 @app.command()
 def build(
     recipe: RecipeArgument,
     rebuild: Annotated[bool, typer.Option("--rebuild", help="Build even if cached.")] = False,
-    revalidate: Annotated[
-        bool, typer.Option("--revalidate", help="Run the gate even if its verdict is cached.")
-    ] = False,
+    revalidate: RevalidateOption = False,
     channel: Annotated[str, typer.Option(help="The channel to move to the release.")] = "latest",
-    remote: Annotated[
-        bool, typer.Option("--remote", help="Upload local inputs, and run on the deployed fleet.")
-    ] = False,
+    remote: RemoteOption = False,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Download, convert, build, validate and publish, doing only what has not been done."""
     from enginesmith.pipeline.context import Options
-    from enginesmith.pipeline.planning import plan_run
-    from enginesmith.pipeline.summary import describe_release
+    from enginesmith.pipeline.shipping import AdapterChanges
     from enginesmith.recipe import load_recipe
     from enginesmith.store import open_store
 
@@ -59,16 +63,33 @@ def build(
     options = Options(
         reproduce=shlex.join(again), channel=channel, rebuild=rebuild, revalidate=revalidate
     )
-    with opened.pins(), redirect_stdout(sys.stderr):  # a library's print must not spoil the JSON
+    run_build(loaded, opened, options, AdapterChanges(), remote=remote, as_json=as_json)
+
+
+def run_build(
+    recipe: "Recipe | None",
+    store: "Store",
+    options: "Options",
+    changes: "AdapterChanges",
+    *,
+    remote: bool,
+    as_json: bool,
+) -> None:
+    """Build here or on the fleet, print the outcome, and raise the error of a failed run."""
+    from enginesmith.pipeline.start import plan_run
+    from enginesmith.pipeline.summary import describe_release
+
+    with store.pins(), redirect_stdout(sys.stderr):  # a library's print must not spoil the JSON
         if remote:
             configure_prefect()
             from enginesmith.fleet.submit import submit
 
-            result, report, failure = submit(loaded, opened, options)
+            result, report, failure = submit(recipe, store, options, changes)
         else:
-            summary = _build_here(plan_run(loaded, opened, options))
+            assert recipe is not None
+            summary = _build_here(plan_run(recipe, store, options, changes))
             result, report, failure = summary.document, summary.report, summary.failure
-        result["report"] = report and _show_report(opened, report)
+        result["report"] = report and _show_report(store, report)
     if as_json:
         print_json(result | {"error": failure and failure.message})
     else:

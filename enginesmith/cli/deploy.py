@@ -54,8 +54,15 @@ def deploy(
         concurrency=concurrency,
         notify=notify,
     )
-    register(wanted, reschedule=bool(cron))
+    nightly = register(wanted, reschedule=bool(cron))
+    pools = {str(deployment): deployment.pool for deployment in wanted}
+    active = (each.schedule for each in nightly.schedules if each.active)
+    schedules = [f"{getattr(each, 'cron', each)} ({each.timezone})" for each in active]
+    block = nightly.parameters.get("notify")
     if as_json:
-        print_json({"deployments": {str(deployment): deployment.pool for deployment in wanted}})
-    else:
-        stdout.print("\n".join(f"{deployment} runs on {deployment.pool}" for deployment in wanted))
+        print_json({"deployments": pools, "schedules": schedules, "notify": block})
+        return
+    lines = [f"{name} runs on {pool}" for name, pool in pools.items()]
+    lines.append(f"The nightly's schedule: {', '.join(schedules) or 'none, so it never runs'}")
+    lines.append(f"Failures and changes are sent to: {block or 'nobody. See --notify'}")
+    stdout.print("\n".join(lines))

@@ -8,6 +8,8 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
+from enginesmith.errors import InputError
+
 # Markup is off because names, paths and model output are users' text.
 stdout = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 stderr = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
@@ -22,6 +24,21 @@ StoreOption = Annotated[
 ]
 
 printed_json = False
+
+
+def named_sources(pairs: list[str], option: str) -> dict[str, str]:
+    """Read adapters that are given on the command line as NAME=SOURCE."""
+    from enginesmith.values import check_name
+
+    named: dict[str, str] = {}
+    for pair in pairs:
+        name, _, source = pair.partition("=")
+        if not source:
+            raise InputError(f"{option} {pair}: expected NAME=DIR, such as support=./support.")
+        if check_name(name, option) in named:
+            raise InputError(f"{option}: '{name}' is given twice. Give each its own name.")
+        named[name] = source
+    return named
 
 
 def print_json(document: Any) -> None:

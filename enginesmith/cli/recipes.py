@@ -56,8 +56,9 @@ def init(
 def plan(recipe: RecipeArgument, store: StoreOption = None, as_json: JsonOption = False) -> None:
     """Check a recipe without a GPU or a weight download, and say what would run and why."""
     from enginesmith.pipeline.context import Options
-    from enginesmith.pipeline.planning import load_checked, plan_run
+    from enginesmith.pipeline.planning import load_checked
     from enginesmith.pipeline.preview import preview
+    from enginesmith.pipeline.start import plan_run
     from enginesmith.store import open_store
 
     opened = open_store(store)

@@ -15,14 +15,21 @@ log = logging.getLogger(__name__)
 R = TypeVar("R")
 
 _LONGEST_OUTAGE_SECONDS = 900
+_HEARTBEAT = "PREFECT_FLOWS_HEARTBEAT_FREQUENCY"
 
-HEARTBEAT = {"PREFECT_FLOWS_HEARTBEAT_FREQUENCY": "30"}
-"""The automation in crashed-runs.yaml takes 90 s of silence for death."""
+RUN_SETTINGS = {
+    # The automation in crashed-runs.yaml takes five missed heartbeats for death.
+    _HEARTBEAT: "30",
+    # Prefect's own requests then outlast a server that restarts, or a proxy that answers 5xx.
+    "PREFECT_CLIENT_MAX_RETRIES": "7",
+    "PREFECT_CLIENT_RETRY_EXTRA_CODES": "500,504",
+}
+"""Prefect's settings for every run on a work pool."""
 
 
 def configure_prefect() -> None:
     """Call before importing it. Its tracebacks leave the console, and stay in the run's log."""
-    os.environ.update(HEARTBEAT)
+    os.environ[_HEARTBEAT] = RUN_SETTINGS[_HEARTBEAT]
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
 
 

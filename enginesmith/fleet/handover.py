@@ -106,7 +106,7 @@ class WorkerRunner(Runner):
             )
         sent = _Ticket.model_validate(record.meta)
         super().__init__(
-            Context(sent.plan, store, sent.options, sent.started_at, step == "prepare")
+            Context(sent.plan, store, sent.options, sent.started_at, None, step == "prepare")
         )
         self.progress = read_progress(self.context, sent.finished)
         self._ticket = ticket

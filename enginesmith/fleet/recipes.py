@@ -4,16 +4,20 @@ import contextlib
 import json
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from enginesmith.errors import InputError, did_you_mean
 from enginesmith.hashing import key_of
+from enginesmith.pipeline.shipping import AdapterChanges, recipe_of
 from enginesmith.recipe import Recipe, load_recipe, parse_recipe
 from enginesmith.recipe.loading import read_recipe_file
 from enginesmith.recipe.parsing import parse_yaml
 from enginesmith.recipe.starter import name_for
+from enginesmith.registry import Registry
+from enginesmith.registry.selection import select_one
 from enginesmith.settings import load_settings
 from enginesmith.sources.locations import STORE_PREFIX, Reference
 from enginesmith.sources.uploaded import upload
@@ -47,7 +51,11 @@ def name_of(given: str | dict[str, Any]) -> str:
     if isinstance(given, dict):
         return name_for(str(given.get("name", "recipe")))
     whole = "\n" in given or given.startswith(("{", STORE_PREFIX))
-    return "recipe" if whole else name_for(given.removesuffix(".yaml").removesuffix(".yml"))
+    return (
+        "recipe"
+        if whole
+        else name_for(given.partition("@")[0].removesuffix(".yaml").removesuffix(".yml"))
+    )
 
 
 def find_recipe(
@@ -56,27 +64,34 @@ def find_recipe(
     store: Store,
     adapters: Mapping[str, Any],
     toolchain_version: str | None,
-) -> Recipe:
-    folder = _folder(recipes)
+    remove_adapters: Sequence[str] = (),
+) -> tuple[Recipe, AdapterChanges]:
+    """Read the parameters of `build-engine`: its recipe, and the adapters to ship or remove."""
+    folder, release = _folder(recipes), None
     if isinstance(given, dict):
         recipe = parse_recipe(given, folder)
     elif given.startswith(STORE_PREFIX):
         recipe = parse_recipe(_uploaded(given, store), folder)
     elif "\n" in given or given.startswith("{"):
         recipe = parse_recipe(parse_yaml(given, "The recipe"), folder)
-    else:
-        path = _recipe_path(given, recipes)
+    elif path := _recipe_path(given, recipes):
         recipe, folder = load_recipe(path), path.parent
-    if not adapters and not toolchain_version:
-        return recipe
+    else:
+        catalog, chosen = select_one(Registry(store), given, None, None)
+        catalog.check_not_revoked(chosen)
+        release = Registry(store).manifest(catalog.name, chosen.id)
+        recipe = recipe_of(release, store)
+    origin = "The recipe with this run's parameters"
     data = recipe.model_dump(mode="json", exclude_unset=True)
-    data["adapters"] = data.get("adapters", {}) | dict(adapters)
     if toolchain_version:
         data["toolchain"] = data.get("toolchain", {}) | {"version": toolchain_version}
-    return parse_recipe(data, folder, "The recipe with this run's parameters")
+        recipe = parse_recipe(data, folder, origin)
+    added = adapters and parse_recipe(data | {"adapters": dict(adapters)}, folder, origin).adapters
+    return recipe, AdapterChanges(added, remove_adapters, release)
 
 
-def _recipe_path(given: str, recipes: str | None) -> Path:
+def _recipe_path(given: str, recipes: str | None) -> Path | None:
+    """Return None for NAME@CHANNEL or NAME@RELEASE, unless a file has that very name."""
     folder = _folder(recipes)
     for path in (
         _on_worker(Path(given)),
@@ -85,6 +100,8 @@ def _recipe_path(given: str, recipes: str | None) -> Path:
     ):
         if os.path.isfile(path):  # noqa: PTH113 - never raises
             return path.absolute()
+    if "@" in given and "/" not in given:
+        return None
     by_name: dict[str, list[Path]] = {}
     for path in recipe_files(recipes) if folder.is_dir() else []:
         with contextlib.suppress(InputError, KeyError, TypeError):
@@ -102,13 +119,16 @@ def _recipe_path(given: str, recipes: str | None) -> Path:
             raise InputError(f"Several recipes are named '{given}'. Give one of {files}.")
 
 
+def within_reach(store: Store, source: Reference) -> Reference:
+    """Return a reference that workers can follow, uploading the source if it is a local folder."""
+    return upload(source, store) if source.scheme == "folder" else source
+
+
 def upload_recipe(recipe: Recipe, store: Store) -> str:
     """Store it with the folders that it names, and return what to pass as `recipe`."""
-
-    def into_store(reference: Reference) -> Reference:
-        return upload(reference, store) if reference.scheme == "folder" else reference
-
-    data = recipe.with_sources(into_store).model_dump(mode="json", exclude_unset=True)
+    data = recipe.with_sources(partial(within_reach, store)).model_dump(
+        mode="json", exclude_unset=True
+    )
     key = key_of(data)
     store.put("upload", key, None, Made(meta=data), replace=True)
     return STORE_PREFIX + key

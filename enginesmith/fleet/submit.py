@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 from prefect import get_client
@@ -12,10 +13,11 @@ from prefect.exceptions import ObjectNotFound
 
 from enginesmith.errors import InputError
 from enginesmith.fleet.connection import check_connection
-from enginesmith.fleet.recipes import upload_recipe
+from enginesmith.fleet.recipes import upload_recipe, within_reach
 from enginesmith.fleet.runs import RunWatcher
 from enginesmith.pipeline.context import Options
 from enginesmith.pipeline.planning import make_plan
+from enginesmith.pipeline.shipping import AdapterChanges
 from enginesmith.pipeline.summary import Failure, RunSummary
 from enginesmith.recipe import Recipe
 from enginesmith.registry import check_channel
@@ -36,9 +38,12 @@ class _Reply(Value):
 
 
 def submit(
-    recipe: Recipe, store: Store, options: Options
+    recipe: Recipe | None, store: Store, options: Options, changes: AdapterChanges
 ) -> tuple[dict[str, Any], Record | None, Failure | None]:
-    """Build on the fleet. Return the run's JSON document, the gate's report and any failure."""
+    """Build a recipe, or else `changes.release`, on the fleet.
+
+    Return the run's JSON document, the gate's report and any failure.
+    """
     check_channel(options.channel)
     check_connection()
     try:
@@ -46,9 +51,16 @@ def submit(
             client.read_deployment_by_name(_DEPLOYMENT)
     except ObjectNotFound:
         raise InputError(f"The server has no {_DEPLOYMENT}. Run `enginesmith deploy`.") from None
-    _check_before_upload(recipe, store)
     parameters = options.model_dump(include={"channel", "rebuild", "revalidate"})
-    parameters |= {"recipe": upload_recipe(recipe, store), "store": store.location}
+    parameters["store"] = store.location
+    if recipe:
+        _check_before_upload(recipe, store)
+        parameters["recipe"] = upload_recipe(recipe, store)
+    elif release := changes.release:
+        added = {name: a.moved(partial(within_reach, store)) for name, a in changes.add.items()}
+        parameters["recipe"] = f"{release.name}@{release.id}"
+        parameters["adapters"] = {name: adapter.model_dump() for name, adapter in added.items()}
+        parameters["remove_adapters"] = list(changes.remove)
     run = cast(FlowRun, run_deployment(_DEPLOYMENT, parameters=parameters, timeout=0))
     log.info("Submitted as the run '%s'", run.name)
     show_new_lines = _log_follower(run)

@@ -49,4 +49,5 @@ def keys_of(plan: Plan) -> dict[str, str]:
 
 
 def _publish_inputs(plan: Plan) -> Inputs:
-    return {"name": plan.name, "licenses": plan.licenses}
+    shipped = {"shipped": sorted(plan.shipped)} if plan.shipped else {}
+    return {"name": plan.name, "licenses": plan.licenses, **shipped}

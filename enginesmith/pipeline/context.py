@@ -38,6 +38,8 @@ class Context:
     store: Store
     options: Options
     started_at: datetime
+    previous_release: str | None = None
+    """The id of the release that the channel held when the run began."""
     reaches_sources: bool = True
     """False on a GPU worker, which has only the store."""
 

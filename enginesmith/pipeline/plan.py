@@ -79,6 +79,8 @@ class Plan(Value):
     draft: Part | None
     adapters: dict[str, Source]
     """The adapters that are not merged."""
+    shipped: dict[str, str] = {}
+    """The origin of each adapter that a person shipped on top of the recipe."""
     licenses: dict[str, str]
     """The digest of each licence file, by its path under licenses/."""
     runtimes: tuple[str, ...]

@@ -20,7 +20,6 @@ from enginesmith.model.config import check_layout, read_model, resolve_dtype
 from enginesmith.model.spec import ModelSpec
 from enginesmith.model.tokens import VOCABULARY_FILES
 from enginesmith.model.weights import check_weight_files
-from enginesmith.pipeline.context import Context, Options
 from enginesmith.pipeline.folders import source_folder
 from enginesmith.pipeline.plan import Part, Plan, name_sources
 from enginesmith.pipeline.preflight import check_tokenizer
@@ -29,7 +28,6 @@ from enginesmith.pipeline.stages.convert import checkpoint_key
 from enginesmith.pipeline.stages.lora import Lora
 from enginesmith.recipe import Recipe, load_recipe
 from enginesmith.recipe.loading import check_without_model
-from enginesmith.registry import Registry, check_channel
 from enginesmith.runtimes import drop_doubted, load_runtime
 from enginesmith.serving.digest import code_digest
 from enginesmith.serving.drafts import check_vocabularies
@@ -48,14 +46,6 @@ from enginesmith.toolchains.settings import ToolchainSettings
 from enginesmith.values import Dtype
 
 _LENGTH_FLAGS = {"max_seq_len", "max_input_len", "max_output_len", "max_num_tokens"}
-
-
-def plan_run(recipe: Recipe, store: Store, options: Options, *, download: bool = True) -> Context:
-    """Check a recipe and the run's options, and return the context for its stages."""
-    started_at = store.now()
-    check_channel(options.channel)
-    Registry(store).check_toolchain(recipe.name, recipe.toolchain.name)
-    return Context(make_plan(recipe, store, download=download), store, options, started_at)
 
 
 def load_checked(path: Path, store: Store) -> Recipe:

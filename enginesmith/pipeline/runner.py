@@ -98,7 +98,9 @@ class Runner:
         if self.failure:
             command = ["enginesmith", "report", self.plan.name, "--run", self.id]
             hint = f"Report and logs: {shlex.join([*command, '--store', store.location])}"
-            message = f"{self.failure.message}\nNothing was published. {hint}"
+            previous, channel = self.context.previous_release, self.context.options.channel
+            stays = f", and {channel} stays at {self.plan.name}@{previous[:12]}" if previous else ""
+            message = f"{self.failure.message}\nNothing was published{stays}. {hint}"
             self.failure = self.failure.model_copy(update={"message": message})
 
     def enter_step(self, step: Step) -> None:
@@ -190,6 +192,7 @@ class Runner:
             warnings=self.plan.warnings,
             results=tuple(result.model_copy(update={"records": {}}) for result in results),
             release=publication.release.id if publication else None,
+            previous_release=self.context.previous_release,
             channel=self.context.options.channel,
             channel_outcome=publication.channel if publication else None,
             report=judged.get("validation"),

@@ -71,6 +71,8 @@ class RunSummary(Value):
     warnings: tuple[str, ...] = ()
     results: tuple[StageResult, ...] = ()
     release: str | None = None
+    previous_release: str | None = None
+    """The release that the channel held when the run began."""
     channel: str = "latest"
     channel_outcome: Outcome | None = None
     report: Record | None = None

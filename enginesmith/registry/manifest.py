@@ -31,6 +31,8 @@ class Details(Value):
     limits: dict[str, Any] = {}
     tokens: dict[str, Any] = {}
     adapters: dict[str, Any] = {}
+    shipped: dict[str, str] | None = None
+    """The origin of each adapter that a person added to the recipe. Format 1 does not say."""
     environment: dict[str, Any] = {}
     validation: dict[str, Any] = {}
     benchmark: dict[str, Any] | None = None

@@ -8,8 +8,8 @@ import yaml
 
 from enginesmith.fleet.temporary_server import temporary_server
 from enginesmith.pipeline.context import Options
-from enginesmith.pipeline.planning import plan_run
 from enginesmith.pipeline.runner import Runner
+from enginesmith.pipeline.start import plan_run
 from enginesmith.recipe import load_recipe
 from enginesmith.store import open_store
 

@@ -9,10 +9,12 @@ from enginesmith.pipeline.chain import inputs_of, keys_of, release_key, stages_o
 from enginesmith.pipeline.context import Context
 from enginesmith.pipeline.progress import standing_release
 from enginesmith.pipeline.stage import Records, stage_key
+from enginesmith.pipeline.stages.convert import checkpoint_key
 from enginesmith.pipeline.stages.judge import passed, read_report, stage_timings, write_timed_report
 from enginesmith.registry import Details, Manifest, Outcome
 from enginesmith.registry.compare import changes
 from enginesmith.registry.manifest import TRITON_TEMPLATE_FOLDER
+from enginesmith.sources.locations import STORE_PREFIX
 from enginesmith.store import Made
 
 TIMEOUT_SECONDS = 4 * 3600
@@ -83,6 +85,8 @@ def _new_release(context: Context, records: Records) -> Manifest:
         parts["licenses"] = records["licenses"]
     if plan.serving:
         parts[TRITON_TEMPLATE_FOLDER] = records[TRITON_TEMPLATE_FOLDER]
+    if prompts := plan.model.calibration:  # `ship` needs them, and a release's readers do not
+        store.put("calibration", checkpoint_key(plan.model), None, Made(meta={"prompts": prompts}))
     engine = parts["engine"].meta
     details = Details(
         target=plan.target,
@@ -93,6 +97,7 @@ def _new_release(context: Context, records: Records) -> Manifest:
         limits=engine["engine"]["limits"],
         tokens=validation.meta["tokens"],
         adapters={name: {"key": parts[f"adapters/{name}"].key} for name in plan.adapters},
+        shipped=plan.shipped,
         environment=engine["environment"],
         validation=validation.meta["summary"],
         benchmark=benchmark,
@@ -122,8 +127,14 @@ def _refuse_revoked_files(context: Context, parts: Records) -> None:
 
 def _records_to_keep(context: Context, records: Records) -> dict[str, list[str]]:
     """Return what `gc` should keep, so that a small change to this recipe redoes little."""
-    kept = {"source": [source.key for source in context.plan.worker_sources]}
-    for stage in stages_of(context.plan):
+    plan = context.plan
+    uploads = (s.reference.location for s in plan.sources.values() if s.reference.scheme == "store")
+    kept = {
+        "source": [source.key for source in plan.worker_sources],
+        "upload": [location.removeprefix(STORE_PREFIX) for location in uploads],
+        "calibration": [checkpoint_key(plan.model)] if plan.model.calibration else [],
+    }
+    for stage in stages_of(plan):
         for output in stage.outputs(records).values():
             kept.setdefault(output.kind, []).append(output.key)
     return kept
