@@ -57,7 +57,9 @@ def deploy(
     nightly = register(wanted, reschedule=bool(cron))
     pools = {str(deployment): deployment.pool for deployment in wanted}
     active = (each.schedule for each in nightly.schedules if each.active)
-    schedules = [f"{getattr(each, 'cron', each)} ({each.timezone})" for each in active]
+    schedules = [
+        " ".join(map(str, each.model_dump(exclude={"day_or"}).values())) for each in active
+    ]
     block = nightly.parameters.get("notify")
     if as_json:
         print_json({"deployments": pools, "schedules": schedules, "notify": block})

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from enginesmith.cli.output import JsonOption, print_json, stderr, stdout
+from enginesmith.cli.output import JsonOption, named_sources, print_json, stderr, stdout
 from enginesmith.errors import InputError
 
 if TYPE_CHECKING:
@@ -73,7 +73,10 @@ def validate(
         timeout_seconds=timeout_seconds,
     )
     originals = Originals(
-        model=model, revision=revision, adapters=_named(adapter or []), merged=merged or ()
+        model=model,
+        revision=revision,
+        adapters=named_sources(adapter or [], "--adapter"),
+        merged=merged or (),
     )
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
     folder = _report_folder(report, stamp)
@@ -106,20 +109,6 @@ def _settings(**options: Any) -> "GateSettings":
         first = error.errors()[0]
         option = str(first["loc"][0]).replace("prompts", "prompt").replace("_", "-")
         raise InputError(f"--{option}: {first['msg'].removeprefix('Value error, ')}.") from None
-
-
-def _named(adapters: list[str]) -> dict[str, str]:
-    from enginesmith.values import check_name
-
-    named: dict[str, str] = {}
-    for adapter in adapters:
-        name, _, source = adapter.partition("=")
-        if not source:
-            raise InputError(f"--adapter {adapter}: expected NAME=DIR, such as support=./support.")
-        if check_name(name, "--adapter") in named:
-            raise InputError(f"--adapter: '{name}' is given twice. Give each its own name.")
-        named[name] = source
-    return named
 
 
 def _report_folder(chosen: Path | None, name: str) -> Path:

@@ -66,7 +66,7 @@ def digest(rows: list[Row]) -> tuple[str, str]:
     names = ("rebuilt", *(["moved"] if counts["moved"] else []), "unchanged", "failed")
     headline = ", ".join(f"{counts[name]} {name}" for name in names)
     lines = [
-        f"{row['recipe']}: {row['outcome']}{row['release'] and ' to '}{row['release']}: {row['detail']}"
+        ": ".join(filter(None, (row["recipe"], row["outcome"], row["release"], row["detail"])))
         for row in rows
         if row["outcome"] != "unchanged"
     ]

@@ -9,7 +9,7 @@ from enginesmith.pipeline.plan import Plan
 from enginesmith.pipeline.preflight import check_tokenizer
 from enginesmith.pipeline.progress import read_progress, reasons_to_run
 from enginesmith.pipeline.runner import Runner
-from enginesmith.pipeline.stages.judge import passed
+from enginesmith.pipeline.stages.judge import JUDGED_BEFORE, passed
 from enginesmith.redaction import redact
 from enginesmith.serving.settings import ServingSettings
 from enginesmith.toolchains.estimates import estimate, gpu_memory
@@ -31,7 +31,7 @@ def preview(context: Context) -> dict[str, Any]:
         stages |= {stage.name: "run" for stage in progress.pending}
         stages["publish"] = "cached" if progress.release else "run"
         if (validation := progress.records.get("validation")) and not passed(validation):
-            obstacle = f"{validation.meta['reason']}\n--revalidate judges these files again."
+            obstacle = f"{validation.meta['reason']}\n{JUDGED_BEFORE}"
             stages |= {"validate": "failed", "publish": "skipped"}
     if stages["validate"] == "run":
         check_tokenizer(plan, context.store)

@@ -41,7 +41,8 @@ def read_progress(context: Context, finished: Collection[str] = ()) -> Progress:
 def standing_release(context: Context) -> Manifest | None:
     """Return the release already made from these inputs, unless it has since failed the gate."""
     name, key = context.plan.name, release_key(context.plan)
-    release = context.registry.catalog(name).with_key(key)
+    catalog = context.registry.catalog(name)
+    release = catalog.with_key(key)
     if release and release.revoked:
         if context.options.rebuild:
             return None
@@ -50,7 +51,7 @@ def standing_release(context: Context) -> Manifest | None:
             f"{release.revoked.reason}. Change the recipe, or build it anew with --rebuild."
         )
     manifest = context.registry.find(name, key) if release else None
-    if manifest is None:
+    if manifest is None or catalog.failure(manifest.id):
         return None
     validation = context.store.lookup("validation", manifest.keys["validation"])
     return None if validation and not passed(validation) else manifest

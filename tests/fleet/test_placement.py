@@ -44,7 +44,7 @@ def test_a_recipe_is_found_by_name_path_or_content(tiny_model, tmp_path):
     path = write_recipe(tmp_path, tiny_model, name="chat").rename(tmp_path / "file.yaml")
 
     def find(given):
-        return find_recipe(given, str(tmp_path), open_store(), {}, None)
+        return find_recipe(given, str(tmp_path), open_store(), {}, None)[0]
 
     expected = find(str(path))
     whole = expected.model_dump(mode="json")
@@ -59,9 +59,11 @@ def test_run_parameters_change_adapters_and_the_version(tiny_model, tmp_path):
     adapters = {"kept": "org/kept", "replaced": "org/old"}
     write_recipe(tmp_path, tiny_model, toolchain=toolchain, adapters=adapters)
     changes = {"replaced": "org/new", "added": {"source": "org/added", "revision": "v2"}}
-    recipe = find_recipe("tiny", str(tmp_path), open_store(), changes, "1.2.1")
+    recipe, shipped = find_recipe("tiny", str(tmp_path), open_store(), changes, "1.2.1")
     assert recipe.toolchain.model_dump() == toolchain | {"version": "1.2.1"}
-    assert {name: (a.source, a.revision) for name, a in recipe.adapters.items()} == {
+    assert {
+        name: (a.source, a.revision) for name, a in (recipe.adapters | shipped.add).items()
+    } == {
         "kept": ("org/kept", None),
         "replaced": ("org/new", None),
         "added": ("org/added", "v2"),
@@ -74,8 +76,8 @@ def test_relative_paths_start_where_the_worker_did(tiny_model, tmp_path, monkeyp
     write_recipe(tmp_path / "configs", tiny_model)
     monkeypatch.chdir(tmp_path / "run")
     monkeypatch.setenv("PWD", str(tmp_path))
-    assert find_recipe("tiny", None, open_store(), {}, None).name == "tiny"
-    assert find_recipe("configs/tiny.yaml", "/elsewhere", open_store(), {}, None).name == "tiny"
+    assert find_recipe("tiny", None, open_store(), {}, None)[0].name == "tiny"
+    assert find_recipe("configs/tiny.yaml", "/elsewhere", open_store(), {}, None)[0].name == "tiny"
 
 
 def test_the_reproducing_command_keeps_the_runs_parameters():

@@ -6,8 +6,10 @@ import re
 import shutil
 import subprocess
 import sys
+import threading
 import time
 from datetime import UTC, datetime, timedelta
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import httpx
@@ -84,7 +86,7 @@ class Stack:
                 names.get(each["id"]) for each in task["task_inputs"].get("wait_for", [])
             }
             for task in found
-            if not task["name"].startswith("run-step")
+            if not task["state"]["state_details"]["child_flow_run_id"]
         }
 
     def logs(self, run):
@@ -93,6 +95,13 @@ class Stack:
         while page := self.post("/logs/filter", query | {"offset": len(lines)}):
             lines += [line["message"] for line in page]
         return lines
+
+    def set_patience(self, automation, seconds):
+        query = {"automations": {"name": {"any_": [automation]}}}
+        (found,) = self.post("/automations/filter", query)
+        found["trigger"]["within"] = seconds
+        changed = {key: found[key] for key in ("name", "trigger", "actions")}
+        self.api.put(f"/automations/{found['id']}", json=changed).raise_for_status()
 
     def deployment(self, name):
         return self.api.get(f"/deployments/name/{name}").json()["id"]
@@ -217,6 +226,11 @@ def test_a_remote_build_takes_its_folders_along(stack, tiny_model, tmp_path):
     assert result["channel"] == {"name": "staging", "outcome": "moved"}
     assert result["keys"] == enginesmith_json("plan", recipe)["keys"]
 
+    sales = f"sales={write_adapter(tmp_path / 'sales', tiny_model, seed=3)}"
+    shipped = enginesmith_json("ship", "remote@staging", sales, "--remote", env=stack.env)
+    assert (shipped["stages"]["convert"], shipped["stages"]["lora"]) == ("cached", "ran")
+    assert shipped["channel"] == {"name": "staging", "outcome": "moved"}
+
     for source, submitted in ((model, False), (REPO, True)):  # only the fleet reaches REPO
         write_recipe(tmp_path, source, name="remote", tp_size=3)
         said = enginesmith("build", recipe, "--remote", env=stack.env, expect=2).stderr
@@ -229,6 +243,9 @@ def test_a_cancelled_run_stops_its_step_and_a_dead_workers_step_is_run_again(
     recipe = write_recipe(
         tmp_path, tiny_model, name="faults", validate=QUICK_GATE | {"max_new_tokens": 8}
     )
+
+    # Sooner than the 150 s that a real fleet waits, so that this test need not.
+    stack.set_patience("enginesmith-crashed-runs", 60)
 
     def frozen_ranks():
         """Frozen, so that the step is still running when the fault arrives."""
@@ -255,7 +272,42 @@ def test_a_cancelled_run_stops_its_step_and_a_dead_workers_step_is_run_again(
     assert stack.gpu_steps(since) == [("validate", "CRASHED"), ("validate", "COMPLETED")]
 
 
-def test_prefect_deploy_accepts_prefect_yaml(stack):
+@pytest.fixture
+def webhook(stack):
+    """The notices that reach the block custom-webhook/team."""
+    notices = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            notices.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(204)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        kind = stack.api.get("/block_types/slug/custom-webhook").json()["id"]
+        (schema, *_) = stack.post(
+            "/block_schemas/filter", {"block_schemas": {"block_type_id": {"any_": [kind]}}}
+        )
+        data = {
+            "name": "team",
+            "url": f"http://127.0.0.1:{server.server_port}",
+            "json_data": {"subject": "{{subject}}", "body": "{{body}}"},
+        }
+        block = {
+            "name": "team",
+            "data": data,
+            "block_type_id": kind,
+            "block_schema_id": schema["id"],
+        }
+        stack.post("/block_documents/", block)
+        yield notices
+        server.shutdown()
+
+
+def test_prefect_deploy_accepts_prefect_yaml_and_failures_are_told(stack, webhook):
+    said = enginesmith("deploy", "--notify", "custom-webhook/team", env=stack.env).stdout
+    assert "sent to: custom-webhook/team" in said
     before = stack.post("/deployments/count")
     stack.prefect("--no-prompt", "deploy", "--all")
     assert stack.post("/deployments/count") == before
@@ -265,3 +317,20 @@ def test_prefect_deploy_accepts_prefect_yaml(stack):
     assert stack.ending(run) == "FAILED"
     summary = stack.api.get("/artifacts/stages-no-such-recipe/latest").json()["data"]
     assert "'no-such-recipe' is neither a file" in summary
+    (notice,) = until(lambda: webhook)
+    assert notice["subject"] == "enginesmith: no-such-recipe ended Failed"
+    assert "neither a file" in notice["body"]
+    assert run["id"] in notice["body"]
+
+    # A nightly that dies, and one that no worker takes, as the server comes to see them.
+    stack.set_patience("enginesmith-late-runs", 10)
+    nightly = f"/deployments/{stack.deployment('rebuild-all/nightly')}/create_flow_run"
+    tomorrow = {"scheduled_time": (datetime.now(UTC) + timedelta(days=1)).isoformat()}
+    for kind, name in (("SCHEDULED", "Late"), ("CRASHED", "Crashed")):
+        run = stack.post(nightly, {"state": {"type": "SCHEDULED", "state_details": tomorrow}})
+        state = {"type": kind, "name": name, "state_details": tomorrow}
+        stack.post(f"/flow_runs/{run['id']}/set_state", {"state": state, "force": True})
+    until(lambda: len(webhook) == 3, seconds=120)
+    subjects = " ".join(notice["subject"] for notice in webhook)
+    assert "has found no worker" in subjects
+    assert "ended Crashed" in subjects

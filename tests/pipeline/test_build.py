@@ -1,21 +1,26 @@
 """The whole flow on a tiny model, with the real toolchain and the real gate."""
 
 import json
+import shlex
 import shutil
+import time
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import enginesmith
-from enginesmith.errors import GateError, InputError, TransientError
+from enginesmith.errors import EnginesmithError, GateError, InputError, StageError, TransientError
 from enginesmith.pipeline.preview import preview
+from enginesmith.pipeline.stages.convert import Convert
+from enginesmith.store import Store
 from enginesmith.toolchains.embedded import adapters
 from enginesmith.toolchains.embedded.toolchain import EmbeddedToolchain
+from enginesmith.toolchains.estimates import Estimate
 from tests.support.cli import enginesmith as command
 from tests.support.cli import enginesmith_json
 from tests.support.models import write_adapter
-from tests.support.pipeline import planned, run_build, write_recipe
+from tests.support.pipeline import attempt_build, planned, run_build, write_recipe
 
 pytestmark = [pytest.mark.integration, pytest.mark.usefixtures("prefect_server")]
 
@@ -69,14 +74,26 @@ def test_no_work_is_done_twice(tiny_model, tmp_path, minio_location):
 
 
 def test_a_wrong_engine_is_not_published_nor_judged_twice(
-    tiny_model, tiny_adapters, tmp_path, monkeypatch
+    tiny_model, tiny_adapters, tmp_path, monkeypatch, caplog
 ):
     good = run_build(write_recipe(tmp_path, tiny_model))
     recipe = write_recipe(tmp_path, tiny_model, adapters={"a": str(tiny_adapters["tone"])})
     with monkeypatch.context() as fault:
         fault.setattr(adapters, "split_for_rank", lambda *_: [])
-        with pytest.raises(GateError, match="not applied"):
-            run_build(recipe)
+        failed = attempt_build(recipe)
+    cause, *_, last = failed.failure.message.splitlines()
+    assert "not applied" in cause
+    assert f"latest stays at tiny@{good.summary.release[:12]}" in last
+    logged = [each for each in caplog.records if each.name.startswith("prefect.")]
+    assert sum("not applied" in each.getMessage() for each in logged) == 1
+    assert not any(each.exc_info for each in logged)
+
+    named = shlex.split(last.partition("Report and logs: enginesmith ")[2])
+    exported = enginesmith_json(*named, "-o", tmp_path / "out")
+    assert (exported["report"], exported["release"]) == (str(tmp_path / "out/report.html"), None)
+    assert "not applied" in Path(exported["report"]).read_text()
+    assert (tmp_path / "out/summary.md").read_text().startswith("## Failed in `judge`")
+    assert (tmp_path / "out/logs/cpp/cpp.log").is_file()
 
     result = enginesmith_json("build", recipe, expect=1)
     assert (result["release"], result["stages"]["validate"]) == (None, "failed")
@@ -103,6 +120,11 @@ def test_a_revoked_release_does_not_come_back_by_itself(tiny_model, tmp_path, mo
     first = run_build(recipe)
     first.context.registry.revoke("tiny", first.summary.release, "bad answers")
     assert "revoked: bad answers" in command("build", recipe, expect=1).stderr
+
+    with monkeypatch.context() as upgrade:  # a new release key, but nobody asked for one
+        upgrade.setattr("enginesmith.gate.settings.JUDGE_VERSION", 10**6)
+        with pytest.raises(GateError, match="revoked: bad answers"):
+            run_build(recipe)
 
     build = EmbeddedToolchain.build
 
@@ -139,6 +161,53 @@ def test_only_a_passing_fault_is_retried(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr(EmbeddedToolchain, "build", build)
     with pytest.raises(InputError, match="for good"):
         run_build(write_recipe(tmp_path, tiny_model))
+
+
+def test_a_stage_that_overruns_fails_with_its_name_and_its_log(tiny_model, tmp_path, monkeypatch):
+    needs = Estimate(disk_bytes=0, memory_bytes=0, timeout_seconds=1, gpus=0)
+    monkeypatch.setattr(Convert, "resources", needs)
+    monkeypatch.setattr(f"{Convert.__module__}.convert_checkpoint", lambda *_, **__: time.sleep(60))
+    summary = attempt_build(write_recipe(tmp_path, tiny_model)).summary
+    assert summary.failure.headline == "The stage 'convert' did not finish in 1 s."
+    assert list(summary.states.values())[:3] == ["ran", "failed", "skipped"]
+    report = Path(enginesmith_json("report", "tiny")["report"])
+    assert report.read_text().startswith("## Failed in `convert`")
+    assert "making tokenizer" in (report.parent / "logs" / "download.log").read_text()
+
+
+def test_finished_work_survives_lost_kernel_timings_and_a_judge_that_fails(
+    tiny_model, tmp_path, monkeypatch
+):
+    build, put = EmbeddedToolchain.build, Store.put
+
+    def build_with_timings(toolchain, job):
+        build(toolchain, job)
+        job.timing_cache.write_text("timings")
+
+    def put_unless_timings(store, kind, *arguments, **options):
+        if kind in ("timing", "verdict"):
+            raise StageError(f"no room for the {kind}")
+        return put(store, kind, *arguments, **options)
+
+    recipe = write_recipe(tmp_path, tiny_model)
+    with monkeypatch.context() as fault:
+        fault.setattr(EmbeddedToolchain, "build", build_with_timings)
+        fault.setattr(Store, "put", put_unless_timings)
+        assert "no room for the verdict" in attempt_build(recipe).failure.message
+    assert run_build(recipe).finished == ["judge", "publish"]
+
+
+def test_a_release_that_fails_revalidation_cannot_be_promoted(
+    tiny_model, tiny_adapters, tmp_path, monkeypatch
+):
+    recipe = write_recipe(tmp_path, tiny_model, adapters={"a": str(tiny_adapters["tone"])})
+    first = run_build(recipe)
+    registry, release = first.context.registry, first.summary.release
+    monkeypatch.setattr(adapters, "split_for_rank", lambda *_: [])
+    with pytest.raises(GateError, match=f"tiny@{release[:12]} holds these files"):
+        run_build(recipe, revalidate=True)
+    with pytest.raises(EnginesmithError, match="not applied"):
+        registry.promote("tiny", [release], "prod")
 
 
 def test_a_merged_adapter_and_a_benchmark(tiny_model, tiny_adapters, tmp_path):

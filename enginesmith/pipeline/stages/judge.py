@@ -13,6 +13,8 @@ from enginesmith.pipeline.stages.lora import Lora
 from enginesmith.pipeline.stages.runtime import copy_logs, read_recording
 from enginesmith.store import Made, Record, Store
 
+JUDGED_BEFORE = "These same files were judged before. --revalidate judges them again."
+
 # By the kind of a record, the stage under which reports and manifests show its cost.
 _TIMED = {
     "tokenizer": "download",
@@ -68,10 +70,16 @@ class Judge(Stage):
     def run(self, context: Context, records: Records) -> Produced:
         made, ran = super().run(context, records)
         validation = {**records, **made}["validation"]
-        if passed(validation):
+        reason = None if passed(validation) else validation.meta["reason"]
+        published = context.registry.record_verdict(self.plan.name, validation.key, reason)
+        if reason is None:
             return Produced(made, ran)
-        advice = "" if ran else "\nThese files were judged before. --revalidate judges them again."
-        raise BlockedError(f"{validation.meta['reason']}{advice}", validation)
+        lines = [reason, *([] if ran else [JUDGED_BEFORE])]
+        lines += [
+            f"{self.plan.name}@{release[:12]} holds these files: consider `enginesmith revoke`."
+            for release in published
+        ]
+        raise BlockedError("\n".join(lines), validation)
 
     def _judge(self, context: Context, records: Records, out: Path) -> Made:
         from enginesmith.gate.run import judge_recordings
