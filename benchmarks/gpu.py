@@ -39,6 +39,24 @@ SHAPES = {
         "num_key_value_heads": 8,
         "vocab_size": 128256,
     },
+    "llama-3.1-8b": {
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "vocab_size": 128256,
+        "tie_word_embeddings": False,
+    },
+    "qwen-2.5-14b": {
+        "hidden_size": 5120,
+        "intermediate_size": 13824,
+        "num_hidden_layers": 48,
+        "num_attention_heads": 40,
+        "num_key_value_heads": 8,
+        "vocab_size": 152064,
+        "tie_word_embeddings": False,
+    },
     "tiny": {
         "hidden_size": 64,
         "intermediate_size": 96,
@@ -70,7 +88,7 @@ def write_seeded_model(folder, shape, device):
     from transformers import AutoModelForCausalLM, LlamaConfig
 
     spread = SHAPES[shape]["hidden_size"] ** -0.5
-    config = LlamaConfig(**SHAPES[shape], **LLAMA_3_2, initializer_range=spread)
+    config = LlamaConfig(**LLAMA_3_2 | SHAPES[shape], initializer_range=spread)
     torch.manual_seed(0)
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
@@ -139,7 +157,8 @@ def regrets(runtime_report):
     return (
         f"{runtime_report.verdict}; {sum(group.tokens for group in groups)} tokens, "
         f"max regret {worst.max_regret:.3f}, limit {worst.token_limit:.3f}, "
-        f"mean {worst.mean_regret:.4f}, noise floor {worst.noise_floor:.3f}"
+        f"mean {worst.mean_regret:.4f}, noise floor {worst.noise_floor:.3f}, "
+        f"log-probabilities {max(group.log_prob_error or 0 for group in groups):.2f} floors off"
     )
 
 

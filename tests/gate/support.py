@@ -60,12 +60,17 @@ class Native(Runtime):
 
     name = "native"
 
-    def __init__(self, model_dir, dtype, prepare=None):
+    def __init__(
+        self, model_dir, dtype, prepare=None, adapters=None, device="cpu", log_probs=False
+    ):
         import torch
         from transformers import AutoModelForCausalLM, GenerationConfig
 
         self._model = AutoModelForCausalLM.from_pretrained(model_dir, dtype=getattr(torch, dtype))
-        self._model.generation_config = GenerationConfig()
+        self._model.to(device).generation_config = GenerationConfig()
+        self._has_adapters, self._log_probs = bool(adapters), log_probs
+        for name, folder in (adapters or {}).items():
+            self._model.load_adapter(str(folder), name)
         if prepare:
             with torch.no_grad():
                 prepare(self._model)
@@ -77,19 +82,30 @@ class Native(Runtime):
     def _answer(self, request):
         import torch
 
-        ids = torch.tensor([request.prompt_ids])
-        output = self._model.generate(
+        if request.adapter:
+            self._model.enable_adapters()
+            self._model.set_adapter(request.adapter)
+        elif self._has_adapters:
+            self._model.disable_adapters()
+        ids = torch.tensor([request.prompt_ids], device=self._model.device)
+        result = self._model.generate(
             ids,
             attention_mask=torch.ones_like(ids),
             max_new_tokens=request.max_new_tokens,
             eos_token_id=list(request.end_ids) or None,
             pad_token_id=0,
-        )[0, ids.shape[1] :].tolist()
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        output = result.sequences[0, ids.shape[1] :].tolist()
         ended = output[-1] in request.end_ids
+        output = output[:-1] if ended else output
+        best = [float(logits.float().log_softmax(1).max()) for logits in result.logits]
         return Answer(
             id=request.id,
             prompt_ids=request.prompt_ids,
-            output_ids=output[:-1] if ended else output,
+            output_ids=output,
+            log_probs=best[: len(output)] if self._log_probs else (),
             finish_reason="end" if ended else "length",
         )
 

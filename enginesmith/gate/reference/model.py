@@ -75,6 +75,10 @@ class ReferenceModel:
         gc.collect()
         torch.cuda.empty_cache()
 
+    def fits_on_gpus(self) -> bool:
+        """Load the model, and tell whether no weight has to cross to a GPU for each sweep."""
+        return self._model.is_resident
+
     def score(self, continuations: Batch, fault: Fault = NO_FAULT) -> list[Score]:
         """Score continuations, with a fault built in if one is given."""
         return self.score_each([(continuations, fault, None)])[0]
@@ -152,7 +156,7 @@ class ReferenceModel:
 
         There are none for a model that does not fit on the GPUs: each token would load it again.
         """
-        if not self._model.is_resident:
+        if not self.fits_on_gpus():
             return {}
         with _running():
             outputs = self._model.generate(
