@@ -1,23 +1,28 @@
-"""Loads the original files with transformers and PEFT. Shares no code with the converter."""
+"""Loads the original files with transformers and PEFT, and never with the converter."""
 
 from collections.abc import Iterable, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftConfig, get_peft_model, load_peft_weights, set_peft_model_state_dict
+from peft import PeftConfig, get_peft_model, set_peft_model_state_dict
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import logging as transformers_logging
 
 from enginesmith.errors import StageError
+from enginesmith.gate.reference.adapter_files import lora_weights, trained_modules
 
 
-def load_original(model_dir: Path, replacements: Iterable[tuple[str, Tensor]] = ()) -> Any:
+def load_original(
+    model_dir: Path, replacements: Iterable[tuple[str, Tensor]] = (), adapters: Iterable[Path] = ()
+) -> Any:
     """Load the model in its stored dtype. Its weights stay mapped from their files until used.
 
-    `replacements` are weights, by parameter name, that take the place of the stored ones.
+    `replacements` are weights, by parameter name, that take the place of the stored ones. So do
+    the modules that `adapters` trained whole.
     """
     transformers_logging.disable_progress_bar()
     local: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
@@ -39,7 +44,7 @@ def load_original(model_dir: Path, replacements: Iterable[tuple[str, Tensor]] = 
     model.generation_config = GenerationConfig()  # greedy, whatever the model's own says
     if scale := getattr(embedding := model.get_input_embeddings(), "scalar_embed_scale", None):
         embedding.embed_scale = torch.tensor(scale)  # Gemma's was rounded to the stored dtype
-    for name, weight in replacements:
+    for name, weight in chain(trained_modules(model, adapters).items(), replacements):
         owner, _, attribute = name.rpartition(".")
         if weight.shape != (shape := model.get_parameter(name).shape):
             raise StageError(f"{name} is {tuple(shape)}, but was given as {tuple(weight.shape)}")
@@ -56,7 +61,8 @@ def load_adapters(model: Any, folders: Mapping[str, Path]) -> dict[str, Any]:
     plain = dict(model.named_modules())
     wrapper: Any = None
     for name, folder in folders.items():
-        config = PeftConfig.from_pretrained(str(folder))
+        config: Any = PeftConfig.from_pretrained(str(folder))
+        config.modules_to_save = None  # `load_original` has put them in
         config.base_model_name_or_path = model.name_or_path  # PEFT warns of any other
         if wrapper is None:
             wrapper = get_peft_model(model, config, name)
@@ -65,9 +71,7 @@ def load_adapters(model: Any, folders: Mapping[str, Path]) -> dict[str, Any]:
         for path, weight in model.named_parameters():
             if ".lora_" in path:  # PEFT puts it beside the base weight, and may round it likewise
                 weight.data = weight.data.to("cpu", torch.float32)
-        stored = load_peft_weights(str(folder), device="cpu")
-        weights = {key: tensor.float() for key, tensor in stored.items()}
-        result: Any = set_peft_model_state_dict(wrapper, weights, name)
+        result: Any = set_peft_model_state_dict(wrapper, lora_weights(folder), name)
         if unused := result.unexpected_keys:
             raise StageError(f"the model has no place for {unused[0]} of the adapter in {folder}")
     if wrapper is None:

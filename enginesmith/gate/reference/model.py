@@ -191,7 +191,9 @@ class ReferenceModel:
         if self._loaded is None:
             logger.info("Loading the reference")
             with _LOADING, _running():
-                model = load_original(self._model_dir, self._weights() if self._weights else ())
+                adapters = [*self._merged.values(), *self._adapters.values()]
+                weights = self._weights() if self._weights else ()
+                model = load_original(self._model_dir, weights, adapters)
                 free = free_gpu_memory() if self._free_bytes is None else self._free_bytes
                 self._loaded = LayeredModel(model, free)
         return self._loaded
