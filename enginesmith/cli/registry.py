@@ -201,7 +201,12 @@ def verify(
     nothing = [f"{registry.store.location} has no release to check."]
     _print(as_json, {**document, "releases": [*map(asdict, checked)]}, lines or nothing)
     if catalogs:
-        raise IntegrityError(" ".join(problems[0] for problems in catalogs.values()))
+        raise IntegrityError(
+            " ".join(
+                f"The catalog of '{name}' needs `enginesmith verify {name} --repair`."
+                for name in catalogs
+            )
+        )
     if damaged:
         raise IntegrityError(f"Damaged: {damaged} of {len(checked)}. Build the recipe again.")
 

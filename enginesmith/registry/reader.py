@@ -30,21 +30,24 @@ class Reader:
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        self._warned: set[str] = set()
+        self.reported: set[str] = set()
+        """The names whose stale catalogs the user has been told of."""
 
     def catalog(self, name: str) -> Catalog:
         """The name's true catalog, also where the stored one is stale. Empty for a new name."""
-        return self._with_warning(self.reconciled(name))
+        found = self.reconciled(name)
+        if found.lacked and name not in self.reported:
+            self.reported.add(name)
+            log.warning("%s Going on with what it should say.", self.describe_staleness(found))
+        return found.catalog
 
     def reconciled(self, name: str) -> Reconciled:
         """The name's true catalog, together with what the stored one lacks."""
-        try:
-            blob = self.backend.read(layout.catalog(check_name(name, "name")))
-        except AccessError:  # to a reader who may not list, also when it is gone
-            if not read_copy(self.backend, name):
-                raise
-            blob = None
-        return self._reconcile(name, blob)
+        blob = self._stored(check_name(name, "name"))
+        found = self._reconcile(name, blob)
+        if found.lacked and self._stored(name) != blob:  # not stale: it was changed just now
+            return self.reconciled(name)
+        return found
 
     def describe_staleness(self, found: Reconciled) -> str:
         """Say what a stored catalog lacks, and how to repair it."""
@@ -153,11 +156,13 @@ class Reader:
             catalog.releases[:] = in_parallel(filled, catalog.releases)
         return catalog
 
-    def _with_warning(self, found: Reconciled) -> Catalog:
-        if found.lacked and found.catalog.name not in self._warned:
-            self._warned.add(found.catalog.name)
-            log.warning("%s Going on with what it should say.", self.describe_staleness(found))
-        return found.catalog
+    def _stored(self, name: str) -> Blob | None:
+        try:
+            return self.backend.read(layout.catalog(name))
+        except AccessError:  # to a reader who may not list, also when it is gone
+            if read_copy(self.backend, name):
+                return None
+            raise
 
     def _reconcile(self, name: str, blob: Blob | None) -> Reconciled:
         key = layout.catalog(name)

@@ -44,23 +44,27 @@ def reconcile(backend: Backend, stored: Catalog) -> Reconciled:
         found.manifests = _ids(backend, layout.manifests(name))
         found.revocations = _ids(backend, layout.revocations(name))
     listed = {release.id for release in stored.releases}
-    if unlisted := found.manifests - listed - (set(stored.collected) - found.revocations):
-        being_published = pinned(backend)
-        now = datetime.fromtimestamp(backend.now(), UTC)
-        for release_id in sorted(unlisted):
-            key = layout.manifest(name, release_id)
-            try:
-                stored.add(Release.of(read_manifest(backend, name, release_id), recovered_at=now))
-            except IntegrityError:
-                found.unreadable.append(key)
-                continue
-            if key not in being_published:
-                found.lacked.append(f"release {short(release_id)}")
+    lacked = {}
+    for release_id in sorted(
+        found.manifests - listed - (set(stored.collected) - found.revocations)
+    ):
+        try:
+            manifest = read_manifest(backend, name, release_id)
+        except IntegrityError:
+            found.unreadable.append(layout.manifest(name, release_id))
+            continue
+        stored.add(Release.of(manifest, recovered_at=datetime.fromtimestamp(backend.now(), UTC)))
+        lacked[release_id] = f"release {short(release_id)}"
     for release in stored.releases:
         unnoted = release.id in found.revocations and not release.revoked
         if unnoted and (revocation := read_revocation(backend, name, release.id)):
             stored.revoke(release.id, revocation)
-            found.lacked.append(f"the revocation of {short(release.id)}")
+            lacked.setdefault(release.id, f"the revocation of {short(release.id)}")
+    # A run that publishes or revokes pins the manifest, writes its file, and then the catalog.
+    under_way: set[str] = set()
+    with suppress(AccessError):
+        under_way = pinned(backend) if lacked else under_way
+    found.lacked += [s for i, s in lacked.items() if layout.manifest(name, i) not in under_way]
     return found
 
 

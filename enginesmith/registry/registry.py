@@ -146,7 +146,7 @@ class Registry(Reader):
                 data = (release.revoked or revocation).encode()
                 self.backend.swap(layout.revocation(name, release.id), data, None)
             revoked = read_revocation(self.backend, name, release.id) or revocation
-            self.change(name, lambda catalog: catalog.revoke(release.id, revoked), expected=True)
+            self.change(name, lambda catalog: catalog.revoke(release.id, revoked))
         return release.revoked or revoked
 
     def record_verdict(self, name: str, validation_key: str, failure: str | None) -> list[str]:
@@ -170,25 +170,21 @@ class Registry(Reader):
             self.change(name, note)
         return ids
 
-    def change(
-        self, name: str, edit: Callable[[Catalog], _Result], *, expected: bool = False
-    ) -> _Result:
-        """Apply `edit` to the name's true catalog, again if someone else changed it meanwhile.
-
-        `expected` says that the caller has itself just written what the catalog lacks.
-        """
-        results = []
+    def change(self, name: str, edit: Callable[[Catalog], _Result]) -> _Result:
+        """Apply `edit` to the name's true catalog, again if someone else changed it meanwhile."""
+        attempts = []
 
         def edited(blob: Blob | None) -> Catalog:
             found = self._reconcile(name, blob)
-            results.append(edit(found.catalog))
-            if found.lacked and not expected:
-                log.warning("Restoring to the catalog of '%s': %s.", name, ", ".join(found.lacked))
+            attempts.append((edit(found.catalog), found.lacked))
             return found.catalog
 
         self.store.prepare()
         self.copy_catalog(update(self.backend, layout.catalog(check_name(name, "name")), edited))
-        return results[-1]
+        result, lacked = attempts[-1]
+        if lacked:
+            log.warning("Restored to the catalog of '%s': %s.", name, ", ".join(lacked))
+        return result
 
     def copy_catalog(self, catalog: Catalog) -> None:
         """Update the catalog's second copy, which alone can restore channels and verdicts."""

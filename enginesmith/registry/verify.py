@@ -42,10 +42,9 @@ def catalog_problems(registry: Registry, name: str) -> list[str]:
     """How the name's catalog disagrees with its manifests and revocations, if it does."""
     try:
         found = registry.reconciled(name)
-        if found.lacked:  # a write that was under way has ended by the second look
-            found = registry.reconciled(name)
     except (IntegrityError, NewerFormatError) as error:
         return [str(error)]
+    registry.reported.add(name)
     problems = [registry.describe_staleness(found)] if found.lacked else []
     problems += [
         f"{registry.backend.location}/{key} is damaged, and no catalog lists it. Restore it, or "

@@ -73,7 +73,7 @@ def test_a_revocation_outlives_damage_to_its_own_file(store, local, run):
     local.revoke("llama", revoked.id, "leaks prompts")
     file = Path(store.location, f"releases/llama/revocations/{revoked.id}.json")
     file.unlink()
-    assert "lost its file" in run("verify", expect=1)
+    assert "lost its file" in run("verify", "--json", expect=1)["catalogs"]["llama"][0]
     run("verify", "llama", "--repair")
     os.truncate(file, 9)
     for path, data in backup.items():

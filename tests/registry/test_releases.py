@@ -128,7 +128,7 @@ def test_a_revoked_release_is_neither_promoted_nor_published_again(local):
     assert len(local.catalog("llama").releases) == 1
 
 
-def test_concurrent_publishes_and_promotions_lose_nothing(registry):
+def test_concurrent_publishes_and_promotions_lose_nothing(registry, caplog):
     def run(index):
         own = Registry(open_store(registry.store.location))
         manifest = publish(own.store, str(index % 4), channel=None)
@@ -140,6 +140,7 @@ def test_concurrent_publishes_and_promotions_lose_nothing(registry):
     assert len(catalog.releases) == len({release for release, _ in results}) == 4
     moved = sorted(release for release, outcome in results if outcome == "moved")
     assert sorted(move.release for move in catalog.channels["prod"][0].history) == moved
+    assert "catalog" not in caplog.text  # a change under way is not taken for a loss
 
 
 @pytest.mark.parametrize("victim", ["engine", "manifest"])
