@@ -112,10 +112,10 @@ def rollback(
     as_json: JsonOption = False,
 ) -> None:
     """Move a channel back one release. Scheduled runs leave it there until a person moves it."""
-    from enginesmith.registry.references import Reference, short
+    from enginesmith.registry.references import ReleaseReference, short
     from enginesmith.registry.selection import select_one
 
-    reference = Reference.parse(channel)
+    reference = ReleaseReference.parse(channel)
     if reference.is_release:
         raise InputError(f"{reference} is a release. Name the channel to roll back: NAME@CHANNEL.")
     registry = _open(store)
@@ -171,7 +171,7 @@ def verify(
 ) -> None:
     """Check every catalog and every byte. The next build remakes the files that are damaged."""
     from enginesmith.registry import verify as checks
-    from enginesmith.registry.references import Reference, short
+    from enginesmith.registry.references import ReleaseReference, short
     from enginesmith.registry.selection import select_all
     from enginesmith.store.backend import AccessError
     from enginesmith.store.documents import NewerFormatError
@@ -182,7 +182,7 @@ def verify(
         raise InputError("Say which name to repair: `enginesmith verify NAME --repair`.")
     with suppress(AccessError):  # a reader sees one name, and nothing else of the store
         check_is_store(registry.backend)
-    names = registry.names() if release is None else [Reference.parse(release).name]
+    names = registry.names() if release is None else [ReleaseReference.parse(release).name]
     lines = checks.repair_catalog(registry, names[0]) if repair else []
     repaired, wanted, catalogs = bool(lines), [], {}
     for name in names:

@@ -40,7 +40,7 @@ def ship(
     from enginesmith.pipeline.shipping import AdapterChanges, recipe_of
     from enginesmith.recipe.schema import Adapter
     from enginesmith.registry import Registry
-    from enginesmith.registry.references import Reference
+    from enginesmith.registry.references import ReleaseReference
     from enginesmith.registry.selection import select_one
     from enginesmith.store import open_store
 
@@ -50,7 +50,7 @@ def ship(
         name: Adapter(source=source).moved(lambda reference: reference.located(Path.cwd()))
         for name, source in named_sources(adapters or [], "adapter").items()
     }
-    opened, reference = open_store(store), Reference.parse(release)
+    opened, reference = open_store(store), ReleaseReference.parse(release)
     registry = Registry(opened)
     catalog, chosen = select_one(registry, release, gpu, toolchain_version)
     catalog.check_not_revoked(chosen)

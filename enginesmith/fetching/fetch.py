@@ -12,7 +12,7 @@ from enginesmith.fetching.targets import Machine, check_loads, choose
 from enginesmith.registry import Manifest
 from enginesmith.registry.catalog import Verdict
 from enginesmith.registry.reader import Reader
-from enginesmith.registry.references import Reference, short
+from enginesmith.registry.references import ReleaseReference, short
 from enginesmith.store.disk import disk_errors, remove
 from enginesmith.store.locations import open_backend
 from enginesmith.store.transfer import Progress
@@ -50,7 +50,7 @@ def fetch(
     `gpu`, `toolchain_version` and `serving_path` describe where it will be served, if not here.
     Raises a subclass of `enginesmith.errors.EnginesmithError`, leaving `dest` as it was.
     """
-    reference = Reference.parse(release)
+    reference = ReleaseReference.parse(release)
     if not os.fspath(dest):
         raise InputError("DEST is empty. Name the folder to fetch into.")
     if serving_path is not None and not Path(serving_path).is_absolute():
@@ -72,7 +72,7 @@ def fetch(
 
 
 def _resolve(
-    registry: Reader, reference: Reference, here: Machine
+    registry: Reader, reference: ReleaseReference, here: Machine
 ) -> tuple[Manifest, Verdict | None]:
     catalog = registry.existing_catalog(reference.name)
     release = choose(reference, catalog.candidates(reference), here)
@@ -84,7 +84,7 @@ def _resolve(
 
 def _fetch(
     registry: Reader,
-    reference: Reference,
+    reference: ReleaseReference,
     here: Machine,
     dest: Destination,
     served_at: Path,
@@ -113,7 +113,11 @@ def _fetch(
 
 
 def _keep_stale(
-    reference: Reference, here: Machine, dest: Destination, served_at: Path, outage: TransientError
+    reference: ReleaseReference,
+    here: Machine,
+    dest: Destination,
+    served_at: Path,
+    outage: TransientError,
 ) -> Fetched:
     def copy_in_dest() -> Manifest:
         manifest, receipt = dest.manifest(), dest.receipt()

@@ -12,7 +12,7 @@ from enginesmith.gpus import GIB, find_gpu
 from enginesmith.machine import CPU_LEVELS, Gpu, Target
 from enginesmith.registry.catalog import Release
 from enginesmith.registry.manifest import Manifest
-from enginesmith.registry.references import Reference, short
+from enginesmith.registry.references import ReleaseReference, short
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def check_loads(manifest: Manifest, here: Machine) -> None:
         raise _refusal(f"{manifest.name}@{short(manifest.id)}", [(manifest.target, reasons)])
 
 
-def choose(reference: Reference, releases: Sequence[Release], here: Machine) -> Release:
+def choose(reference: ReleaseReference, releases: Sequence[Release], here: Machine) -> Release:
     fitting = [release for release in releases if not here.objections(release.target)]
     if not fitting:
         raise _refusal(str(reference), [(r.target, here.objections(r.target)) for r in releases])

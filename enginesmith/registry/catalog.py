@@ -14,7 +14,7 @@ from pydantic import AwareDatetime, BaseModel
 from enginesmith.errors import InputError, did_you_mean
 from enginesmith.machine import Target
 from enginesmith.registry.manifest import Manifest
-from enginesmith.registry.references import Reference, short
+from enginesmith.registry.references import ReleaseReference, short
 from enginesmith.store.documents import Document
 from enginesmith.values import Name, Value
 
@@ -182,7 +182,7 @@ class Catalog(Document):
     def pointer(self, channel: str, target: Target) -> Pointer | None:
         return next((p for p in self.channels.get(channel, []) if p.target == target), None)
 
-    def candidates(self, reference: Reference) -> list[Release]:
+    def candidates(self, reference: ReleaseReference) -> list[Release]:
         """The release with that id, or a channel's releases: one per target."""
         if reference.is_release:
             return [self.release(reference.selector)]

@@ -24,13 +24,15 @@ def short(release_id: str) -> str:
 
 
 @dataclass(frozen=True)
-class Reference:
+class ReleaseReference:
+    """A name, and which of its releases is meant."""
+
     name: str
     selector: str
     """A channel, or a release id or the start of one."""
 
     @classmethod
-    def parse(cls, text: str) -> "Reference":
+    def parse(cls, text: str) -> "ReleaseReference":
         name, at, selector = text.partition("@")
         check_name(name, "name")
         return cls(name, check_name(selector, "channel or release") if at else DEFAULT_CHANNEL)

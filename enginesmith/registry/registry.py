@@ -163,7 +163,8 @@ class Registry(Reader):
 
         def note(catalog: Catalog) -> None:
             for release_id in ids:
-                if verdict not in (verdicts := catalog.verdicts.setdefault(release_id, [])):
+                verdicts = catalog.verdicts.setdefault(release_id, [])
+                if not verdicts or verdicts[-1].failure != verdict.failure:
                     verdicts.append(verdict)
 
         if ids:

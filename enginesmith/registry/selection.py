@@ -2,14 +2,14 @@
 
 from enginesmith.errors import InputError
 from enginesmith.registry.catalog import Catalog, Release
-from enginesmith.registry.references import Reference, short
+from enginesmith.registry.references import ReleaseReference, short
 from enginesmith.registry.registry import Registry
 
 
 def select(
     registry: Registry, text: str, gpu: str | None = None, version: str | None = None
 ) -> tuple[Catalog, list[Release]]:
-    reference = Reference.parse(text)
+    reference = ReleaseReference.parse(text)
     catalog = registry.existing_catalog(reference.name)
     candidates = catalog.candidates(reference)
     chosen = [

@@ -156,6 +156,9 @@ def test_show_sums_up_an_added_adapter_in_a_line(store, run):
 def test_a_release_that_revalidation_found_wrong_is_marked_and_refused(local, run):
     good, wrong, newest = (publish(local.store, k, keys={"validation": k}) for k in "abc")
     assert local.record_verdict("llama", "b", "cpp repeats itself.") == [wrong.id]
+    before = local.catalog("llama")
+    local.record_verdict("llama", "b", "cpp repeats itself.")  # as every nightly run will
+    assert local.catalog("llama") == before
     assert "cpp repeats itself" in run("promote", f"llama@{wrong.id}", "prod", expect=2)
     assert [wrong.id[:12] in row for row in run("list").splitlines() if "WRONG" in row] == [True]
     assert "JUDGED WRONG" in run("show", f"llama@{wrong.id}")
