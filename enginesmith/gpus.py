@@ -26,6 +26,9 @@ _KINDS = (
     GpuKind("V100-16GB", 70, 16, 16),
     GpuKind("V100-32GB", 70, 32, 32),
     GpuKind("T4", 75, 15, 16),
+    GpuKind("QUADRO-RTX-6000", 75, 24, 24),
+    GpuKind("QUADRO-RTX-8000", 75, 48, 48),
+    GpuKind("GEFORCE-RTX-2080-TI", 75, 11, 11),
     GpuKind("A100-40GB", 80, 40, 40),
     GpuKind("A100-80GB", 80, 80, 80),
     GpuKind("A800-40GB", 80, 40, 40),
@@ -41,9 +44,12 @@ _KINDS = (
     GpuKind("RTX-A4000", 86, 16, 16),
     GpuKind("RTX-A4500", 86, 20, 20),
     GpuKind("RTX-A5000", 86, 24, 24),
+    GpuKind("RTX-A5500", 86, 24, 24),
     GpuKind("RTX-A6000", 86, 48, 48),
     GpuKind("GEFORCE-RTX-3060", 86, 12, 12),
+    GpuKind("GEFORCE-RTX-3060-TI", 86, 8, 8),
     GpuKind("GEFORCE-RTX-3070", 86, 8, 8),
+    GpuKind("GEFORCE-RTX-3070-TI", 86, 8, 8),
     GpuKind("GEFORCE-RTX-3080", 86, 10, 10),
     GpuKind("GEFORCE-RTX-3080-TI", 86, 12, 12),
     GpuKind("GEFORCE-RTX-3090", 86, 24, 24),
@@ -53,12 +59,19 @@ _KINDS = (
     GpuKind("L20", 89, 45, 48),
     GpuKind("L40", 89, 45, 48),
     GpuKind("L40S", 89, 45, 48),
+    GpuKind("RTX-2000-ADA-GENERATION", 89, 16, 16),
     GpuKind("RTX-4000-ADA-GENERATION", 89, 20, 20),
+    GpuKind("RTX-4500-ADA-GENERATION", 89, 24, 24),
     GpuKind("RTX-5000-ADA-GENERATION", 89, 32, 32),
+    GpuKind("RTX-5880-ADA-GENERATION", 89, 48, 48),
     GpuKind("RTX-6000-ADA-GENERATION", 89, 48, 48),
     GpuKind("GEFORCE-RTX-4060", 89, 8, 8),
+    GpuKind("GEFORCE-RTX-4060-TI", 89, 8, 8),
+    GpuKind("GEFORCE-RTX-4060-TI-16GB", 89, 16, 16),
     GpuKind("GEFORCE-RTX-4070", 89, 12, 12),
+    GpuKind("GEFORCE-RTX-4070-SUPER", 89, 12, 12),
     GpuKind("GEFORCE-RTX-4070-TI", 89, 12, 12),
+    GpuKind("GEFORCE-RTX-4070-TI-SUPER", 89, 16, 16),
     GpuKind("GEFORCE-RTX-4080", 89, 16, 16),
     GpuKind("GEFORCE-RTX-4080-SUPER", 89, 16, 16),
     GpuKind("GEFORCE-RTX-4090", 89, 24, 24),
@@ -75,10 +88,15 @@ _KINDS = (
     GpuKind("GB200", 100, 185, 186),
     GpuKind("B300", 103, 268, 288),
     GpuKind("GB300", 103, 277, 288),
+    GpuKind("GEFORCE-RTX-5060", 120, 8, 8),
+    GpuKind("GEFORCE-RTX-5060-TI", 120, 8, 8),
+    GpuKind("GEFORCE-RTX-5060-TI-16GB", 120, 16, 16),
     GpuKind("GEFORCE-RTX-5070", 120, 12, 12),
     GpuKind("GEFORCE-RTX-5070-TI", 120, 16, 16),
     GpuKind("GEFORCE-RTX-5080", 120, 16, 16),
     GpuKind("GEFORCE-RTX-5090", 120, 31.8, 32),
+    GpuKind("RTX-PRO-4000", 120, 24, 24),
+    GpuKind("RTX-PRO-5000", 120, 48, 48),
     GpuKind("RTX-PRO-6000", 120, 95.6, 96),
     GpuKind("GB10", 121, 119, 128),
 )
@@ -157,7 +175,9 @@ def _meanings(written: str) -> list[GpuKind]:
         size = int(memory[1] or memory[2])
         kinds = [kind for kind in kinds if kind.memory_gib - 1 < size <= kind.advertised_gb * 1.07]
     else:
-        kinds = [kind for kind in kinds if kind.name.endswith(_model(text))] or kinds
+        kinds = [
+            kind for kind in kinds if kind.name.replace("-", "").endswith(_model(text))
+        ] or kinds
     return _on_its_board(kinds, text) if re.search("NVL|SXM|PCIE", text) else kinds
 
 

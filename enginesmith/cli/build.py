@@ -52,11 +52,12 @@ def build(
 ) -> None:
     """Download, convert, build, validate and publish, doing only what has not been done."""
     from enginesmith.pipeline.context import Options
+    from enginesmith.pipeline.planning import load_checked
     from enginesmith.pipeline.shipping import AdapterChanges
-    from enginesmith.recipe import load_recipe
     from enginesmith.store import open_store
 
-    loaded, opened = load_recipe(recipe), open_store(store)
+    opened = open_store(store)
+    loaded = load_checked(recipe, opened)
     again = ["enginesmith", "build", str(recipe), "--revalidate"]
     again += ["--channel", channel] if channel != "latest" else []
     again += ["--store", opened.location] if store else []

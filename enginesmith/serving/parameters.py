@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from enginesmith.toolchains.flags.syntax import fill_variables, read_variables
 from enginesmith.values import Count, OneOrMore, Section, Tokens
 
 Amount = Annotated[int, Field(ge=0, lt=2**31)]
@@ -110,7 +111,10 @@ _PAIR = re.compile(r"(?<![^\s,\"'])([A-Za-z_][\w]*): ?((?:[^\s,\"'\\]|,(?=\d))*)
 def read_template_call(text: str) -> dict[str, str]:
     """The `name:value,name:value` pairs of one or more pasted `fill_template.py` calls."""
     pairs: dict[str, str] = {}
-    for name, value in _PAIR.findall(re.sub(r"(^|\s)#.*", "", text)):
+    text = re.sub(r"(^|\s)#.*", "", text)
+    variables = read_variables(re.sub(r"[\"']", "", text).split())
+    for name, written in _PAIR.findall(text):
+        value = fill_variables(written, variables)
         if pairs.setdefault(name, value) != value and name not in LEFT_OUT:
             raise ValueError(f"{name} is given twice, as {pairs[name]} and as {value}. Keep one.")
     if not pairs:

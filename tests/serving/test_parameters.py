@@ -12,10 +12,11 @@ from tests.serving.test_settings import check
 from tests.support.serving import described_bundle, parameters
 
 SCRIPT = """
+export DECOUPLED="False"
 python3 tools/fill_template.py -i repo/preprocessing/config.pbtxt \\
     tokenizer_dir:${HF},triton_max_batch_size:64,preprocessing_instance_count:2
 python3 tools/fill_template.py -i repo/tensorrt_llm/config.pbtxt \\
-    "triton_max_batch_size:64,decoupled_mode:False,max_attention_window_size:64,128,\\
+    "triton_max_batch_size:64,decoupled_mode:${DECOUPLED},max_attention_window_size:64,128,\\
     engine_dir:s3://a/b,enable_kv_cache_reuse:,kv_cache_free_gpu_mem_fraction:0.5"
 # cuda_graph_mode:true
 python3 tools/fill_template.py -i repo/tensorrt_llm_bls/config.pbtxt bls_instance_count:1

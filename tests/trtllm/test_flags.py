@@ -84,7 +84,7 @@ def test_a_mapping_and_a_pasted_command_read_alike(written):
         ({"gemm_plugin": {"a": 1}}, "Use one of auto"),
         ({"lora_target_modules": []}, "one or more"),
         ("--lora_target_modules q_proj", "cannot be 'q_proj'"),
-        ("--gemm_plugin auto; rm -rf x", "another command, 'rm'"),
+        ("--gemm_plugin auto; rm -rf x", "another command, at 'rm'"),
         ("--fast_build maybe", "either true or false"),
         ("max_batch_size 8", "expected a flag"),
         ("--max_batch_size 8 # folded by YAML --max_seq_len 64", "--max_seq_len follows a #"),

@@ -96,7 +96,7 @@ def checked_value(name: str, value: Any, flag: Flag) -> Any:
     if isinstance(value, str) and re.search(r"[$`<]|\{\{", value):
         raise InputError(
             f"build: {name} is {value!r:.80}, which only its script could fill in. Write the "
-            "value, or set the variable above the command, as in BATCH=8."
+            "value, or set the variable once above the command, as in BATCH=8."
         )
     if flag.kind == "switch":
         return _truth(name, value)

@@ -5,7 +5,8 @@ Nothing is ever run, and nothing is read from this machine's environment.
 
 import re
 import shlex
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from enginesmith.mistakes import all_mistakes, mistake
@@ -23,13 +24,16 @@ _CONTINUATION = re.compile(r"\\(\s+|$)|(?<=\s)[`^](\s+|$)")
 _PLACEHOLDER = re.compile(
     r"\$\(\([^()\n]*\)\)|\$\([^()\n]*\)|`[^`\n]*`|<\w[^<>\n]*>|\{\{[^{}\n]*\}\}"
 )
-_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.S)
+_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)\+?=(.*)", re.S)
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?[-=]([^{}$]*))?\})")
 _BUILDER = re.compile(r"!?(.*/)?(trtllm-build|build\.py|tensorrt_llm\.commands\.build)")
 _OTHER_PROGRAM = re.compile(
     r"(?!--)(.*/)?(python[\d.]*|mpirun|\w+\.(py|sh)|trtllm-(build|serve|bench))"
 )
 _OPERATOR = re.compile(r"[|&;>]+")
+_BRANCHES = {"if", "then", "else", "fi", "case", "esac", "for", "while", "do", "done"}
+_HOUSEKEEPING = {"echo", "cd", "cp", "mv", "ls", "du", "mkdir", "exit", "}", *_BRANCHES}
+_CONVERTER_FLAGS = ("--model_dir", "--dtype", "--tp_size", "--pp_size", "--qformat")
 
 
 def read_flags(written: Mapping[str, Any] | str) -> dict[str, Any]:
@@ -62,16 +66,14 @@ def _arguments(text: str, notes: list[str]) -> list[str]:
     end = next((n for n in range(len(words)) if _ends_command(words, n)), len(words))
     words, after = words[:end], words[end:]
     # The flags of a script that converts or runs would be lost, and they matter.
-    others = [word for word in before if word.endswith(".py")]
-    others += _next_command(after)
-    for program in others:
+    scripts = [word for word in before if word.endswith(".py") and "=" not in word]
+    converters = scripts or [word for word in before if word.startswith(_CONVERTER_FLAGS)]
+    for program in (*converters[:1], *_next_command(after)):
         mistake(
-            f"build: it holds another command, {program!r:.80}. Keep only trtllm-build. What "
+            f"build: it holds another command, at {program!r:.80}. Keep only trtllm-build. What "
             "convert_checkpoint.py was told goes in `dtype`, `tp_size` and `quantization`."
         )
-    variables: dict[str, str] = {}
-    for assignment in filter(None, map(_ASSIGNMENT.fullmatch, before)):
-        variables[assignment[1]] = _filled(assignment[2], variables)
+    variables = read_variables(before)
     if rest := " ".join(word for word in (*before, *after) if word != "$"):
         notes.append(f"build: only the flags are used, not what is around them: {rest:.200}")
     return [part for word in words for part in _split(word, variables)]
@@ -109,19 +111,34 @@ def _words(text: str) -> list[str]:
 
 def _ends_command(words: list[str], index: int) -> bool:
     is_program = _OTHER_PROGRAM.fullmatch(words[index]) and words[index - 1] != "--model_cls_file"
-    return bool(is_program or _OPERATOR.fullmatch(words[index]))
+    return bool(is_program or _OPERATOR.fullmatch(words[index]) or words[index] in _HOUSEKEEPING)
 
 
 def _next_command(words: list[str]) -> list[str]:
     """The first word after the builder's arguments that does more than redirect its output."""
     for previous, word in zip(["", *words], words, strict=False):
-        starts_command = previous in ("", ";", "&", "&&", "||") and not _OPERATOR.fullmatch(word)
+        starts_command = previous in ("", ";", "&", "&&", "||") and not (
+            _OPERATOR.fullmatch(word) or word in _HOUSEKEEPING
+        )
         if starts_command or word.startswith("--") or _OTHER_PROGRAM.fullmatch(word):
             return [word]
     return []
 
 
-def _filled(word: str, variables: Mapping[str, str]) -> str:
+def read_variables(words: Sequence[str]) -> dict[str, str]:
+    """The variables that a script sets. One that is set twice or under a condition stays open."""
+    assignments = list(filter(None, map(_ASSIGNMENT.fullmatch, words)))
+    times = Counter(assignment[1] for assignment in assignments)
+    has_branches, variables = not _BRANCHES.isdisjoint(words), dict[str, str]()
+    for name, value in (assignment.groups() for assignment in assignments):
+        is_certain = times[name] == 1 and not has_branches
+        variables[name] = fill_variables(value, variables) if is_certain else f"${name}"
+    return variables
+
+
+def fill_variables(word: str, variables: Mapping[str, str]) -> str:
+    """The word with each variable that is known, or has a default, replaced by its value."""
+
     def value(found: re.Match[str]) -> str:
         return variables.get(found[1] or found[2], found[0] if found[3] is None else found[3])
 
@@ -131,7 +148,7 @@ def _filled(word: str, variables: Mapping[str, str]) -> str:
 
 def _split(word: str, variables: Mapping[str, str]) -> list[str]:
     """A variable may hold several flags, as in EXTRA="--workers 2"."""
-    filled = _filled(word, variables) if "$" in word else word
+    filled = fill_variables(word, variables) if "$" in word else word
     return filled.split() if filled != word and _FLAG.search(filled) else [filled] * bool(filled)
 
 

@@ -61,6 +61,7 @@ def resolve(request: EngineRequest, series: Series) -> Resolution:
     _resolve_sizes(flags, request.model)
     _resolve_plugins(flags, request, series)
     _resolve_attention(flags, request, series)
+    _fit_longest_prompt(flags, given, notes)
     built = as_builder_input(flags) | {
         n: v for n, v in given.items() if not table[n].touches_engine
     }
@@ -146,6 +147,18 @@ def _resolve_sizes(flags: Flags, model: ModelSpec) -> None:
         max_num_tokens=max(tokens, batch * (draft + 1)) if draft else tokens,
         opt_num_tokens=optimal,
     )
+
+
+def _fit_longest_prompt(flags: Flags, given: Flags, notes: list[str]) -> None:
+    """Commands from before max_num_tokens had a fixed default state only the prompt's length."""
+    prompt, tokens = flags["max_input_len"], flags["max_num_tokens"]
+    is_cut = prompt > tokens and flags["use_paged_context_fmha"] == "disable"
+    if is_cut and "max_input_len" in given and "max_num_tokens" not in given:
+        flags["max_num_tokens"] = prompt
+        notes.append(
+            f"build: max_num_tokens is raised from {tokens} to max_input_len, {prompt}, because "
+            "no prompt can exceed it without chunked context."
+        )
 
 
 def _resolve_plugins(flags: Flags, request: EngineRequest, series: Series) -> None:
