@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from enginesmith.errors import InputError
 from enginesmith.sources.files import SourceFiles
 from enginesmith.sources.source import Source
 from enginesmith.store import Store
@@ -16,3 +17,14 @@ def source_folder(source: Source, store: Store) -> Iterator[Path]:
         files.link_into(folder)
         with files.reading(folder):
             yield folder
+
+
+@contextmanager
+def about(source: Source) -> Iterator[None]:
+    """A recipe has several sources, so a refusal must say which it means."""
+    try:
+        yield
+    except InputError as error:
+        if str(source.reference) in str(error):
+            raise
+        raise InputError(f"{source.reference}: {error}") from None

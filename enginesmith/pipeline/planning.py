@@ -1,31 +1,22 @@
 """Every check that needs no GPU and no weight download. The slow ones come last."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from enginesmith.checkpoint import check_tensors
 from enginesmith.engine.info import Limits, LoraCapacity
 from enginesmith.engine.runtime import Runtime
 from enginesmith.errors import InputError
 from enginesmith.files import read_json
 from enginesmith.gate import settings as gate
 from enginesmith.hashing import key_of
-from enginesmith.lora import check_adapter_tensors
 from enginesmith.lora.spec import read_adapter
 from enginesmith.mistakes import all_mistakes, checking, mistake
 from enginesmith.model.config import check_layout, read_model, resolve_dtype
 from enginesmith.model.spec import ModelSpec
 from enginesmith.model.tokens import VOCABULARY_FILES
-from enginesmith.model.weights import check_weight_files
-from enginesmith.pipeline.folders import source_folder
+from enginesmith.pipeline.folders import about
 from enginesmith.pipeline.plan import Part, Plan, name_sources
-from enginesmith.pipeline.preflight import check_tokenizer
-from enginesmith.pipeline.stages.build import engine_key
-from enginesmith.pipeline.stages.convert import checkpoint_key
-from enginesmith.pipeline.stages.lora import Lora
+from enginesmith.pipeline.preflight import check_local_weights, check_tokenizer
 from enginesmith.recipe import Recipe, load_recipe
 from enginesmith.recipe.loading import check_without_model
 from enginesmith.runtimes import drop_doubted, load_runtime
@@ -65,7 +56,7 @@ def make_plan(recipe: Recipe, store: Store, *, download: bool = False) -> Plan:
     with all_mistakes() as found:
         planner = _Planner(recipe, store)
         plan = planner.plan()
-        _check_local_weights(plan, store)
+        check_local_weights(plan, store)
         if found:  # a sound recipe has this slow check only when there is something to validate
             check_tokenizer(plan, store)
     if found or not any(source.provisional for source in plan.sources.values()):
@@ -186,7 +177,7 @@ class _Planner:
 
     def _read_model(self, reference: Reference) -> ModelSpec:
         files = self._open(reference)
-        with _about(files.source), files.reading(files.small_files()) as folder:
+        with about(files.source), files.reading(files.small_files()) as folder:
             return read_model(folder)
 
     def _read_adapters(self, spec: ModelSpec) -> LoraCapacity | None:
@@ -196,7 +187,7 @@ class _Planner:
         for name, adapter in self.recipe.adapters.items():
             with checking():
                 files = self._open(adapter.reference)
-                with _about(files.source), files.reading(files.small_files()) as folder:
+                with about(files.source), files.reading(files.small_files()) as folder:
                     read = read_adapter(folder, spec, merged=adapter.merge)
                     warnings = [*read.warnings, *adapter_tokenizer_warnings(folder, model_files)]
                 self.warnings += [f"{name}: {warning}" for warning in warnings]
@@ -314,39 +305,3 @@ def _vocabulary_digest(files: SourceFiles) -> str:
         config = read_json(files.small_files() / name)
         digests[name] = config_digest(config | {"chat_template": None})
     return key_of(digests)
-
-
-def _check_local_weights(plan: Plan, store: Store) -> None:
-    """Headers only, and not of what has been converted before. A download is checked on arrival."""
-    spec = plan.model.request.model
-    checks: list[tuple[Source, Callable[[Path], object]]] = []
-    adapters = [
-        s for n, s in plan.adapters.items() if not store.lookup("adapter", Lora(plan, n).key)
-    ]
-    for part in plan.parts:
-        if not (
-            store.lookup("engine", engine_key(part))
-            or store.lookup("checkpoint", checkpoint_key(part))
-        ):
-            checks.append(
-                (part.source, check_tensors if part.request.model.family else check_weight_files)
-            )
-            adapters += part.merged
-    # What only a merged adapter may do has been refused from the configs of the others.
-    check_adapter = partial(check_adapter_tensors, model=spec, merged=True)
-    checks += [(source, check_adapter) for source in adapters]
-    for source, check in checks:
-        if source.reference.scheme == "folder":
-            with checking(), _about(source), source_folder(source, store) as folder:
-                check(folder)
-
-
-@contextmanager
-def _about(source: Source) -> Iterator[None]:
-    """A recipe has several sources, so a refusal must say which it means."""
-    try:
-        yield
-    except InputError as error:
-        if str(source.reference) in str(error):
-            raise
-        raise InputError(f"{source.reference}: {error}") from None

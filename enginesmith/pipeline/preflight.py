@@ -1,17 +1,26 @@
 """Checks that are only worth their time when there is work to do, made before any of it."""
 
 from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 
 from enginesmith import serving
+from enginesmith.checkpoint import check_tensors
 from enginesmith.errors import InputError
 from enginesmith.files import LFS_POINTER
 from enginesmith.gate.settings import check_prompt_ids, longest_prompt, tightest_limits
+from enginesmith.lora import check_adapter_tensors
 from enginesmith.mistakes import all_mistakes, checking
+from enginesmith.model.weights import check_weight_files
 from enginesmith.pipeline.context import Context
+from enginesmith.pipeline.folders import about, source_folder
 from enginesmith.pipeline.plan import Plan
 from enginesmith.pipeline.stage import Stage
+from enginesmith.pipeline.stages.build import engine_key
+from enginesmith.pipeline.stages.convert import checkpoint_key
+from enginesmith.pipeline.stages.lora import Lora
 from enginesmith.sources.files import SourceFiles
+from enginesmith.sources.source import Source
 from enginesmith.store import Store
 
 
@@ -26,6 +35,31 @@ def check_machine(context: Context, pending: Collection[Stage]) -> None:
         no_server = runtime.serves_repository and serving.why_unavailable(plan.target.toolchain)
         if obstacle := no_server or runtime.why_unavailable():
             raise InputError(f"The {runtime.name} runtime cannot run here. {obstacle}")
+
+
+def check_local_weights(plan: Plan, store: Store) -> None:
+    """Check the headers of weights in folders, unless they have been converted before."""
+    spec = plan.model.request.model
+    checks: list[tuple[Source, Callable[[Path], object]]] = []
+    adapters = [
+        s for n, s in plan.adapters.items() if not store.lookup("adapter", Lora(plan, n).key)
+    ]
+    for part in plan.parts:
+        if not (
+            store.lookup("engine", engine_key(part))
+            or store.lookup("checkpoint", checkpoint_key(part))
+        ):
+            checks.append(
+                (part.source, check_tensors if part.request.model.family else check_weight_files)
+            )
+            adapters += part.merged
+    # What only a merged adapter may do has been refused from the configs of the others.
+    check_adapter = partial(check_adapter_tensors, model=spec, merged=True)
+    checks += [(source, check_adapter) for source in adapters]
+    for source, check in checks:
+        if source.reference.scheme == "folder":
+            with checking(), about(source), source_folder(source, store) as folder:
+                check(folder)
 
 
 def check_tokenizer(plan: Plan, store: Store) -> None:
