@@ -175,9 +175,8 @@ def _meanings(written: str) -> list[GpuKind]:
         size = int(memory[1] or memory[2])
         kinds = [kind for kind in kinds if kind.memory_gib - 1 < size <= kind.advertised_gb * 1.07]
     else:
-        kinds = [
-            kind for kind in kinds if kind.name.replace("-", "").endswith(_model(text))
-        ] or kinds
+        plain = [kind for kind in kinds if kind.name.replace("-", "").endswith(_model(text))]
+        kinds = plain or kinds
     return _on_its_board(kinds, text) if re.search("NVL|SXM|PCIE", text) else kinds
 
 

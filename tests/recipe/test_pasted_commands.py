@@ -63,6 +63,12 @@ def test_the_environment_is_never_read(monkeypatch):
     assert read_command("--max_batch_size $BATCH")[0] == {"max_batch_size": "$BATCH"}
 
 
+def test_a_note_does_not_repeat_a_scripts_secrets():
+    (note,) = plan(f"export API_KEY=swordfish\ntrtllm-build {FLAGS}").warnings
+    assert "API_KEY" in note
+    assert "swordfish" not in note
+
+
 def test_lora_dir_is_left_to_the_recipes_adapters():
     notes = plan("--lora_dir a b --lora_plugin auto", lora=lora("attn_dense")).warnings
     assert notes == ("build: lora_dir is left out: `adapters` supplies them.",)

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from enginesmith.mistakes import all_mistakes, mistake
+from enginesmith.redaction import redact
 
 MAX_WORDS = 2000
 
@@ -24,7 +25,7 @@ _CONTINUATION = re.compile(r"\\(\s+|$)|(?<=\s)[`^](\s+|$)")
 _PLACEHOLDER = re.compile(
     r"\$\(\([^()\n]*\)\)|\$\([^()\n]*\)|`[^`\n]*`|<\w[^<>\n]*>|\{\{[^{}\n]*\}\}"
 )
-_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)\+?=(.*)", re.S)
+_ASSIGNMENT = re.compile(r"^([A-Za-z_]\w*)\+?=(.*)", re.S)
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?[-=]([^{}$]*))?\})")
 _BUILDER = re.compile(r"!?(.*/)?(trtllm-build|build\.py|tensorrt_llm\.commands\.build)")
 _OTHER_PROGRAM = re.compile(
@@ -74,7 +75,9 @@ def _arguments(text: str, notes: list[str]) -> list[str]:
             "convert_checkpoint.py was told goes in `dtype`, `tp_size` and `quantization`."
         )
     variables = read_variables(before)
-    if rest := " ".join(word for word in (*before, *after) if word != "$"):
+    # A script's variables may hold credentials, so the note shows only their names.
+    around = (_ASSIGNMENT.sub(r"\1=...", word) for word in (*before, *after) if word != "$")
+    if rest := redact(" ".join(around)):
         notes.append(f"build: only the flags are used, not what is around them: {rest:.200}")
     return [part for word in words for part in _split(word, variables)]
 
