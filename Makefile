@@ -82,7 +82,7 @@ lowest: install tools
 	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 		> "$$($(LOWEST)/bin/python -c 'import site; print(site.getsitepackages()[0])')/shared.pth"
 	$(BIN)/python -m infra.lowest > $(LOWEST)/requirements.txt
-	$(LOWEST)/bin/python -m pip install --quiet --no-compile --requirement $(LOWEST)/requirements.txt
+	$(LOWEST)/bin/python -m pip install --quiet --no-warn-conflicts --requirement $(LOWEST)/requirements.txt
 	$(LOWEST)/bin/python -m pytest --disable-plugin-autoload -p timeout $(TESTS)
 
 demo: install

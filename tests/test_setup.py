@@ -58,6 +58,7 @@ def test_every_dependency_has_a_floor():
         ("typer", "0.16.0"),  # with today's click, it lets a required argument be left out
         ("transformers", "5.17.0"),  # from here to 5.21, it fails the test below
         ("transformers", "5.21.0"),
+        ("accelerate", "1.0.0"),  # transformers ignores it, so the reference does not load
     ],
 )
 def test_a_version_that_is_known_to_fail_is_not_allowed(name, version):
