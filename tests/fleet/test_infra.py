@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import subprocess
+import sys
 import uuid
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import pytest
 import yaml
 
 from enginesmith.fleet.placement import job_variables
+from infra.stack import services, topology
 from tests.support.kubernetes import POOLS, objects, pool_template
 
 ROOT = Path(__file__).parents[2]
@@ -126,3 +128,16 @@ def test_prefect_yaml_and_the_deploy_command_agree():
         (d.name, d.entrypoint, d.pool, d.parameters)
         for d in deployments(["a100"], "0 2 * * *", "UTC")
     ]
+
+
+def test_the_stack_says_where_its_ui_is(tmp_path):
+    """A stack whose services are all running is left as it is, so these need only wait."""
+    (tmp_path / "settings.json").write_text('{"PREFECT_API_URL": "http://127.0.0.1:4321/api"}')
+    try:
+        for name in ["prefect", "s3", *topology.WORKERS.values()]:
+            services.start(tmp_path, name, ["sleep", "600"], os.environ)
+        command = [sys.executable, "-m", "infra.stack", "up", "--folder", tmp_path]
+        said = subprocess.check_output(command, cwd=ROOT, text=True)
+    finally:
+        services.stop_all(tmp_path)
+    assert "UI is at http://127.0.0.1:4321\n" in said
