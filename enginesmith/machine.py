@@ -8,22 +8,61 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
 
+from pydantic import SerializationInfo, model_serializer, model_validator
+
 from enginesmith.gpus import GIB, GPUS, gpu_name, is_target
-from enginesmith.values import Value
+from enginesmith.values import STORED, Value
 
 ToolchainName = Literal["torch", "tensorrt_llm"]
+BackendName = Literal["tensorrt", "pytorch"]
+
+_PYTORCH_MARK = " (pytorch backend)"
 
 
 class Target(Value):
-    """Where an engine loads. A channel holds one release per target."""
+    """Where a release loads. A channel holds one release per target."""
 
     toolchain: ToolchainName
     version: str
     gpu: str
     """A GPU name such as A100-80GB or, for `torch` on a CPU, one of CPU_LEVELS."""
+    backend: Literal["pytorch"] | None = None
+    """Set where TensorRT-LLM runs the original weights, and the release has no engine."""
+
+    @property
+    def has_engine(self) -> bool:
+        return self.backend is None
+
+    def has_backend(self, backend: BackendName | None) -> bool:
+        """Return whether it has the backend that a person asked for, if they asked for one."""
+        return backend is None or (backend == "tensorrt") == self.has_engine
 
     def __str__(self) -> str:
-        return f"{self.toolchain} {self.version} on {self.gpu}"
+        return f"{self.toolchain} {self.version} on {self.gpu}{_PYTORCH_MARK * bool(self.backend)}"
+
+    @model_serializer(mode="wrap")
+    def _dump(self, dump: Any, info: SerializationInfo) -> Any:
+        """Leave an engine's backend out, because keys hold these fields.
+
+        The first version of enginesmith drops unknown fields when it rewrites a catalog. So the
+        store also has the backend in `gpu`, where that version keeps it and matches no machine.
+        """
+        fields = dump(self)
+        if self.has_engine:
+            fields.pop("backend", None)
+        elif info.context == STORED:
+            fields["gpu"] += _PYTORCH_MARK
+        return fields
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_stored(cls, data: Any) -> Any:
+        if isinstance(data, dict) and str(data.get("gpu")).endswith(_PYTORCH_MARK):
+            return data | {
+                "gpu": str(data["gpu"]).removesuffix(_PYTORCH_MARK),
+                "backend": "pytorch",
+            }
+        return data
 
 
 # Each level needs its own CPU flags and those of the levels before it.

@@ -24,6 +24,8 @@ MAX_TOKENS = 1 << 24  # the longest context of any open model is 10 million
 MAX_BATCH_SIZE = 1 << 16
 MAX_ADAPTERS = 4096
 MAX_DRAFT_TOKENS = 1024
+STORED = "stored"
+"""The context in which a value is serialized for the store."""
 
 T = TypeVar("T")
 

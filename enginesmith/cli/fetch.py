@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from enginesmith.cli.output import JsonOption, StoreOption, print_json, stderr, stdout
+from enginesmith.cli.registry import BackendOption
 
 app = typer.Typer()
 
@@ -23,6 +24,7 @@ def fetch(
         str | None,
         typer.Option(help="The TensorRT-LLM or torch it will run with. Default: the installed."),
     ] = None,
+    backend: BackendOption = None,
     serving_path: Annotated[
         str | None, typer.Option(help="Where Triton will see DEST, if under another path.")
     ] = None,
@@ -45,6 +47,7 @@ def fetch(
             store=store,
             gpu=gpu,
             toolchain_version=toolchain_version,
+            backend=backend,
             serving_path=serving_path,
             allow_stale=allow_stale,
             progress=progress,

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -20,6 +20,10 @@ ReleaseArgument = Annotated[str, typer.Argument(help="NAME, NAME@CHANNEL or NAME
 GpuOption = Annotated[str | None, typer.Option(help="Of a channel's targets, only this GPU.")]
 VersionOption = Annotated[
     str | None, typer.Option(help="Of a channel's targets, only this toolchain version.")
+]
+BackendOption = Annotated[
+    Literal["tensorrt", "pytorch"] | None,
+    typer.Option(help="Of a channel's targets, only engines, or only releases without one."),
 ]
 
 
@@ -58,6 +62,7 @@ def show(
     other: Annotated[str | None, typer.Argument(help="A second release, to compare.")] = None,
     gpu: GpuOption = None,
     toolchain_version: VersionOption = None,
+    backend: BackendOption = None,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -66,13 +71,13 @@ def show(
     from enginesmith.registry.selection import select_one
 
     registry = _open(store)
-    catalog, first = select_one(registry, release, gpu, toolchain_version)
+    catalog, first = select_one(registry, release, gpu, toolchain_version, backend)
     manifest = registry.manifest(catalog.name, first.id)
     if other is None:
         shown = views.provenance(catalog, manifest)
         _print(as_json, shown, views.provenance_text(shown))
         return
-    catalog, second = select_one(registry, other, gpu, toolchain_version)
+    catalog, second = select_one(registry, other, gpu, toolchain_version, backend)
     compared = views.comparison(manifest, registry.manifest(catalog.name, second.id))
     _print(as_json, compared, views.comparison_text(compared))
 
@@ -83,6 +88,7 @@ def promote(
     channel: Annotated[str, typer.Argument(help="The channel to point at it.")],
     gpu: GpuOption = None,
     toolchain_version: VersionOption = None,
+    backend: BackendOption = None,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -91,7 +97,7 @@ def promote(
     from enginesmith.registry.selection import select
 
     registry = _open(store)
-    catalog, releases = select(registry, release, gpu, toolchain_version)
+    catalog, releases = select(registry, release, gpu, toolchain_version, backend)
     outcomes = registry.promote(catalog.name, [chosen.id for chosen in releases], channel)
     moves = list(zip(releases, outcomes, strict=True))
     rows = [{"release": r.id, "target": r.target.model_dump(), "outcome": how} for r, how in moves]
@@ -108,6 +114,7 @@ def rollback(
     channel: Annotated[str, typer.Argument(help="NAME@CHANNEL, or NAME for its latest.")],
     gpu: GpuOption = None,
     toolchain_version: VersionOption = None,
+    backend: BackendOption = None,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -119,7 +126,7 @@ def rollback(
     if reference.is_release:
         raise InputError(f"{reference} is a release. Name the channel to roll back: NAME@CHANNEL.")
     registry = _open(store)
-    _, was = select_one(registry, channel, gpu, toolchain_version)
+    _, was = select_one(registry, channel, gpu, toolchain_version, backend)
     now = registry.rollback(reference.name, reference.selector, was.id)
     document = {"name": reference.name, "channel": reference.selector, "was": was.id}
     lines = [
@@ -135,6 +142,7 @@ def revoke(
     reason: Annotated[str, typer.Option(help="Shown to whoever tries to fetch it.")],
     gpu: GpuOption = None,
     toolchain_version: VersionOption = None,
+    backend: BackendOption = None,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -145,7 +153,7 @@ def revoke(
     if "@" not in release:
         raise InputError("Revoking cannot be undone, so say which release: NAME@RELEASE.")
     registry = _open(store)
-    catalog, chosen = select_one(registry, release, gpu, toolchain_version)
+    catalog, chosen = select_one(registry, release, gpu, toolchain_version, backend)
     revoked = registry.revoke(catalog.name, chosen.id, reason)
     channels = catalog.channels_at().get(chosen.id, [])
     lines = [f"{catalog.name}@{short(chosen.id)} is revoked: {revoked.reason}"] + [

@@ -9,7 +9,7 @@ import typer
 
 from enginesmith.cli.build import RemoteOption, RevalidateOption, run_build
 from enginesmith.cli.output import JsonOption, StoreOption, named_sources
-from enginesmith.cli.registry import GpuOption, ReleaseArgument, VersionOption
+from enginesmith.cli.registry import BackendOption, GpuOption, ReleaseArgument, VersionOption
 from enginesmith.errors import InputError
 
 app = typer.Typer()
@@ -31,6 +31,7 @@ def ship(
     revalidate: RevalidateOption = False,
     gpu: GpuOption = None,
     toolchain_version: VersionOption = None,
+    backend: BackendOption = None,
     remote: RemoteOption = False,
     store: StoreOption = None,
     as_json: JsonOption = False,
@@ -52,7 +53,7 @@ def ship(
     }
     opened, reference = open_store(store), ReleaseReference.parse(release)
     registry = Registry(opened)
-    catalog, chosen = select_one(registry, release, gpu, toolchain_version)
+    catalog, chosen = select_one(registry, release, gpu, toolchain_version, backend)
     catalog.check_not_revoked(chosen)
     base = registry.manifest(catalog.name, chosen.id)
     options = Options(

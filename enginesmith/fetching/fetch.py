@@ -4,11 +4,13 @@ import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 
 from enginesmith.errors import InputError, IntegrityError, TransientError
 from enginesmith.fetching.destination import Destination
 from enginesmith.fetching.staging import finish, stage_files
 from enginesmith.fetching.targets import Machine, check_loads, choose
+from enginesmith.machine import BackendName
 from enginesmith.registry import Manifest
 from enginesmith.registry.catalog import Verdict
 from enginesmith.registry.reader import Reader
@@ -41,6 +43,7 @@ def fetch(
     store: str | os.PathLike[str] | None = None,
     gpu: str | None = None,
     toolchain_version: str | None = None,
+    backend: BackendName | None = None,
     serving_path: str | os.PathLike[str] | None = None,
     allow_stale: bool = False,
     progress: Progress | None = None,
@@ -48,6 +51,7 @@ def fetch(
     """Make `dest` a verified copy of NAME, NAME@CHANNEL or NAME@RELEASE. Only reads the store.
 
     `gpu`, `toolchain_version` and `serving_path` describe where it will be served, if not here.
+    `backend` chooses between an engine, which is preferred, and a release without one.
     Raises a subclass of `enginesmith.errors.EnginesmithError`, leaving `dest` as it was.
     """
     reference = ReleaseReference.parse(release)
@@ -55,7 +59,9 @@ def fetch(
         raise InputError("DEST is empty. Name the folder to fetch into.")
     if serving_path is not None and not Path(serving_path).is_absolute():
         raise InputError(f"The serving path {os.fspath(serving_path)!r} must start with /.")
-    here = Machine.detect(gpu, toolchain_version)
+    if backend not in (None, *get_args(BackendName)):
+        raise InputError(f"The backend is {backend!r}. Use tensorrt or pytorch.")
+    here = Machine.detect(gpu, toolchain_version, backend)
     with disk_errors(os.fspath(dest)):
         destination = Destination(Path(dest))
         destination.check()

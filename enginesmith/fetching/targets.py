@@ -9,7 +9,7 @@ from packaging.version import InvalidVersion, Version
 from enginesmith import machine
 from enginesmith.errors import InputError
 from enginesmith.gpus import GIB, find_gpu
-from enginesmith.machine import CPU_LEVELS, Gpu, Target
+from enginesmith.machine import CPU_LEVELS, BackendName, Gpu, Target
 from enginesmith.registry.catalog import Release
 from enginesmith.registry.manifest import Manifest
 from enginesmith.registry.references import ReleaseReference, short
@@ -25,9 +25,12 @@ class Machine:
     """Of each toolchain, and of `tensorrt`."""
     stated_gpu: str | None = None
     stated_version: str | None = None
+    stated_backend: BackendName | None = None
 
     @classmethod
-    def detect(cls, gpu: str | None = None, version: str | None = None) -> "Machine":
+    def detect(
+        cls, gpu: str | None = None, version: str | None = None, backend: BackendName | None = None
+    ) -> "Machine":
         """This machine, or the one described, for a fetch that runs somewhere else."""
         gpus = [] if gpu else machine.local_gpus()
         with suppress(InputError):  # any other name is compared as it was written
@@ -40,6 +43,7 @@ class Machine:
             versions={} if version else {name: machine.installed_version(name) for name in names},
             stated_gpu=gpu,
             stated_version=version,
+            stated_backend=backend,
         )
 
     def devices(self, target: Target) -> tuple[str, ...]:
@@ -62,6 +66,9 @@ class Machine:
         if version and not _same_version(version, target.version):
             side = "you stated" if self.stated_version else "this machine has"
             found.append(f"it needs {target.toolchain} {target.version}, and {side} {version}")
+        if not target.has_backend(self.stated_backend):
+            has = "an engine" if target.has_engine else "no engine"
+            found.append(f"it has {has}, and you stated the backend {self.stated_backend}")
         return found
 
 
@@ -97,6 +104,8 @@ def choose(reference: ReleaseReference, releases: Sequence[Release], here: Machi
 
     top = max(map(preference, fitting))
     best = [release for release in fitting if preference(release) == top]
+    # A channel that gains a release without an engine must not move those who fetch its twin.
+    best = [release for release in best if release.target.has_engine] or best
     version_known = here.stated_version or here.versions.get(best[0].target.toolchain)
     if len(best) > 1 or (not version_known and len({r.target.version for r in fitting}) > 1):
         targets = "; ".join(str(release.target) for release in fitting)

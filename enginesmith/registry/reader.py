@@ -114,7 +114,11 @@ class Reader:
         pointers = self.catalog(name).channels.get(channel, [])
         nearest = max(
             (pointer for pointer in pointers if pointer.target.gpu == target.gpu),
-            key=lambda pointer: (pointer.target == target, pointer.history[-1].at),
+            key=lambda pointer: (
+                pointer.target == target,
+                pointer.target.backend == target.backend,
+                pointer.history[-1].at,
+            ),
             default=None,
         )
         return self.current(name, channel, nearest.target) if nearest else None

@@ -1,13 +1,18 @@
 """From what a person typed to the releases it means."""
 
 from enginesmith.errors import InputError
+from enginesmith.machine import BackendName
 from enginesmith.registry.catalog import Catalog, Release
 from enginesmith.registry.references import ReleaseReference, short
 from enginesmith.registry.registry import Registry
 
 
 def select(
-    registry: Registry, text: str, gpu: str | None = None, version: str | None = None
+    registry: Registry,
+    text: str,
+    gpu: str | None = None,
+    version: str | None = None,
+    backend: BackendName | None = None,
 ) -> tuple[Catalog, list[Release]]:
     reference = ReleaseReference.parse(text)
     catalog = registry.existing_catalog(reference.name)
@@ -17,6 +22,7 @@ def select(
         for release in candidates
         if (gpu is None or gpu.lower() == release.target.gpu.lower())
         and version in (None, release.target.version)
+        and release.target.has_backend(backend)
     ]
     if not chosen:
         raise InputError(f"{reference} has no such target. It has:{_listed(candidates)}")
@@ -24,12 +30,16 @@ def select(
 
 
 def select_one(
-    registry: Registry, text: str, gpu: str | None, version: str | None
+    registry: Registry,
+    text: str,
+    gpu: str | None,
+    version: str | None,
+    backend: BackendName | None = None,
 ) -> tuple[Catalog, Release]:
-    catalog, chosen = select(registry, text, gpu, version)
+    catalog, chosen = select(registry, text, gpu, version, backend)
     if len(chosen) > 1:
         raise InputError(
-            f"{text} has several targets. Choose with --gpu and --toolchain-version:"
+            f"{text} has several targets. Choose with --gpu, --toolchain-version or --backend:"
             + _listed(chosen)
         )
     return catalog, chosen[0]

@@ -15,7 +15,7 @@ from tenacity import (
 
 from enginesmith.errors import InputError, IntegrityError, TransientError
 from enginesmith.store.backend import Backend, Blob, ConflictError
-from enginesmith.values import Value
+from enginesmith.values import STORED, Value
 
 FORMAT_VERSION = 1
 _SWAP_SECONDS = 120
@@ -29,7 +29,7 @@ class Document(Value):
     format_version: int = FORMAT_VERSION
 
     def encode(self) -> bytes:
-        return self.model_dump_json(indent=1).encode() + b"\n"
+        return self.model_dump_json(indent=1, context=STORED).encode() + b"\n"
 
     @classmethod
     def decode(cls, data: bytes, where: str) -> Self:
