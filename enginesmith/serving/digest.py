@@ -1,8 +1,11 @@
 """The part of a release's key that stands for the code in its Triton repository."""
 
 import ast
+import inspect
+import textwrap
 from pathlib import Path
 
+from enginesmith.engine.info import EngineInfo
 from enginesmith.hashing import key_of
 from enginesmith.serving.installation import PINS
 
@@ -13,7 +16,9 @@ _WITHOUT_EFFECT = ("annotation", "returns", "kind")
 def code_digest(package: Path = Path(__file__).parent) -> str:
     """Digest the code that a repository holds or is written by, leaving out what never runs."""
     paths = [package / f"{name}.py" for name in _WRITERS] + sorted(package.glob("models/*.py"))
-    return key_of([PINS, *(_behaviour(ast.parse(path.read_bytes())) for path in paths)])
+    sources = [path.read_text(encoding="utf-8") for path in paths]
+    sources.append(textwrap.dedent(inspect.getsource(EngineInfo.request_limits)))
+    return key_of([PINS, *(_behaviour(ast.parse(source)) for source in sources)])
 
 
 def _behaviour(node: object) -> object:
