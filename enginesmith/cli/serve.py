@@ -1,6 +1,7 @@
 """`enginesmith serve`."""
 
 import json
+import os
 import re
 import shlex
 import signal
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 _HTTP_PORT = 8000
+_KEY_VARIABLE = "ENGINESMITH_API_KEY"
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -34,7 +36,7 @@ def serve(
     api_key: Annotated[
         str | None,
         typer.Option(
-            envvar="ENGINESMITH_API_KEY",
+            envvar=_KEY_VARIABLE,
             help="Clients of the OpenAI port must send this key. Triton then stays on loopback.",
         ),
     ] = None,
@@ -57,7 +59,7 @@ def serve(
 
     if not (dest / "engine").is_dir():
         raise InputError(f"{dest} is not a fetched release. Run `enginesmith fetch NAME DEST`.")
-    _check_api_key(api_key, openai_port)
+    api_key = None if api_key is None else _usable_key(api_key, openai_port)
     triton_host = LOOPBACK if api_key else host  # its ports would be a way around the key
     if openai_port is None:
         http_port = _HTTP_PORT if http_port is None else http_port
@@ -89,11 +91,15 @@ def serve(
         raise StageError(f"{failure} Run again with --verbose for its log.")
 
 
-def _check_api_key(api_key: str | None, openai_port: int | None) -> None:
-    if api_key is not None and openai_port is None:
-        raise InputError("An API key guards only --openai-port. Add that, or give no key.")
-    if api_key is not None and not re.fullmatch(r"[!-~]+", api_key.strip()):
+def _usable_key(api_key: str, openai_port: int | None) -> str | None:
+    if openai_port is None:
+        if api_key != os.environ.get(_KEY_VARIABLE):  # which may be meant for `validate --url`
+            raise InputError("--api-key guards only --openai-port. Add that, or give no key.")
+        stderr.print(f"warning: {_KEY_VARIABLE} guards only --openai-port, not Triton's ports.")
+        return None
+    if not re.fullmatch(r"[!-~]+", api_key.strip()):
         raise InputError("The API key must be printable ASCII without spaces, and not empty.")
+    return api_key.strip()
 
 
 def _ports_beside_front(host: str, http_port: int | None, grpc_port: int | None) -> tuple[int, int]:
@@ -128,7 +134,7 @@ def _greeting(server: "Server", endpoint: "Endpoint | None", *, has_key: bool) -
         url, body = f"{server.url}/v2/models/{model}/generate", {"text_input": "The sky is"}
     if release.draft_dir:
         lines.append("Draft     the model tensorrt_llm_bls speculates; ensemble never does")
-    key = ' -H "Authorization: Bearer $ENGINESMITH_API_KEY"' if has_key else ""
+    key = f' -H "Authorization: Bearer ${_KEY_VARIABLE}"' if has_key else ""
     data = shlex.quote(json.dumps({**body, "max_tokens": 16}))
     lines.append(f"Try       curl {url}{key} -d {data}")
     return "\n".join(["Triton is answering. Stop it with Ctrl-C.", *lines])

@@ -12,11 +12,13 @@ import pytest
 
 from enginesmith.errors import InputError
 from enginesmith.serving import models
+from enginesmith.serving.front.server import serve_front
+from enginesmith.serving.front.triton import TritonBackend
 from enginesmith.serving.installation import embedded_triton
 from enginesmith.serving.repository import write_template
 from enginesmith.serving.server import RequestRefused, serve
 from enginesmith.serving.settings import ServingSettings
-from tests.support.serving import described_bundle, stream
+from tests.support.serving import described_bundle, open_url, stream
 
 pytestmark = pytest.mark.integration
 
@@ -62,6 +64,13 @@ def ask(server, model="ensemble", first=10, **fields):
     return server.generate(model, **fields)
 
 
+def ask_front(server, **fields):
+    """The text of a completion of "a", through the OpenAI front."""
+    with serve_front(server.release, TritonBackend(server)) as endpoint:
+        body = {"model": endpoint.model, "prompt": "a", "max_tokens": 3} | fields
+        return json.load(open_url(f"{endpoint.url}/completions", body))["choices"][0]["text"]
+
+
 def assert_all_ended(record):
     for rank in ranks(record):
         assert (
@@ -92,6 +101,9 @@ def test_leader_mode(tmp_path, record, monkeypatch):
         with pytest.raises(RequestRefused, match="limit of 128"):
             ask(server, max_tokens=128)
 
+        assert ask_front(server, presence_penalty=0.5) == "bcd"
+        assert {"random_seed", "runtime_top_p", "presence_penalty"} <= requests(record)[-1].keys()
+
     leader, follower = ranks(record)
     assert (leader["world_size"], leader["orchestrator"]) == ("2", None)
     assert "--http-address=127.0.0.1" in leader["arguments"]
@@ -107,6 +119,7 @@ def test_a_draft_needs_an_orchestrator_only_with_several_ranks(tmp_path, record,
     with serve(release(tmp_path, "1.2.1", tp_size=tp_size, draft_tp=1)) as server:
         reply = ask(server, "tensorrt_llm_bls", max_tokens=12, random_seed=1)
         assert "seed" in requests(record)[-1]
+        assert ask_front(server, max_tokens=8, stop="de") == "bc"
     assert reply["output_token_ids"] == list(range(11, 23))
     assert (reply["total_accepted_draft_tokens"], reply["total_draft_tokens"]) == (9, 9)
     (rank,) = ranks(record)

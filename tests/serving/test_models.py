@@ -70,6 +70,12 @@ def test_streamed_pieces_join_to_the_whole_text(byte_level, sentence_piece, part
         assert "\ufffd" not in "".join(pieces)
 
 
+def test_a_continuation_keeps_its_leading_space(sentence_piece):
+    word = encode(sentence_piece, "a", False)
+    assert TextStream(sentence_piece.decode_batch).add(word) == "a"
+    assert TextStream(sentence_piece.decode_batch, word).add(word) == " a"
+
+
 def test_word_lists_have_upstreams_layout():
     packed = pack_words([[[5, 6], [7]], [[9]]])
     assert packed.tolist() == [[[5, 6, 7], [2, 3, -1]], [[9, 0, 0], [1, -1, -1]]]

@@ -250,3 +250,12 @@ def test_a_client_that_leaves_frees_the_engine(client, running, stream):
         time.sleep(0.05)
     assert metric(running, "enginesmith_generations_in_flight") == 0
     assert metric(running, "enginesmith_generation_seconds_count", outcome="cancelled") > 0
+
+
+def test_a_stream_that_outlasts_the_server_ends_with_an_error(client, running, monkeypatch):
+    monkeypatch.setattr("enginesmith.serving.front.server.EXIT_SECONDS", 0)
+    with serve_front(running[0].release, TritonBackend(running[0])) as other:
+        endless = {"max_tokens": 480, "extra_body": {"ignore_eos": True}}
+        chunks = chat(client.with_options(base_url=other.url), stream=True, **endless)
+    with pytest.raises(openai.APIError, match="server is stopping"):
+        list(chunks)

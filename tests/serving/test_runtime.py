@@ -71,7 +71,7 @@ def test_the_gate_blocks_a_wrong_chat_template(editable, tiny_model, tmp_path):
     config["chat_template"] = config["chat_template"].replace("assistant:", "bot:")
     path.write_text(json.dumps(config))
     report = Gate(editable, tiny_model, tmp_path)(OpenAIRuntime())
-    assert "chat/1 should be" in report.runtimes["openai"].findings[0].evidence
+    assert causes(report, "openai") == ["other_chat_template"]
 
 
 def test_the_gate_blocks_a_wrong_stop_rule(editable, tiny_model, tmp_path):

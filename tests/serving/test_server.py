@@ -13,6 +13,8 @@ from tritonclient.utils import InferenceServerException
 from enginesmith.engine.runtime import Request
 from enginesmith.errors import StageError
 from enginesmith.model.tokens import load_tokens
+from enginesmith.serving.front.server import serve_front
+from enginesmith.serving.front.triton import TritonBackend
 from enginesmith.serving.repository import task_id, write_template
 from enginesmith.serving.server import RequestRefused, serve
 from enginesmith.serving.settings import ServingSettings
@@ -299,3 +301,8 @@ def test_a_request_does_not_wait_for_a_python_model_that_died(tiny_bundle, trito
         with pytest.raises(StageError, match=r"Python models was killed|not healthy"):
             answer.result()
         assert "Python models" in server.failure()
+        with (
+            serve_front(server.release, TritonBackend(server)) as endpoint,
+            pytest.raises(urllib.error.HTTPError, match="503"),
+        ):
+            open_url(endpoint.url.replace("/v1", "/health"))

@@ -37,7 +37,7 @@ class Front:
     def __init__(self, release: Release, api_key: str | None = None) -> None:
         self._release, self._api_key = release, api_key
         self._metrics = Metrics(release.reference)
-        self._watchers: set[asyncio.Task[None]] = set()
+        self._answering: dict[asyncio.Task[None], Choices] = {}
         routes = [
             Route("/v1/chat/completions", partial(self._answer, ChatBody), methods=["POST"]),
             Route("/v1/completions", partial(self._answer, CompletionBody), methods=["POST"]),
@@ -68,11 +68,17 @@ class Front:
             app = JSONResponse(refusal.body, 401, {"WWW-Authenticate": "Bearer"})
         await app(scope, receive, send_marked)
 
+    def break_off(self) -> None:
+        """End the answers under way with an error. Any thread may call this."""
+        for watcher, choices in self._answering.copy().items():
+            error = ApiError("The server is stopping. Send the request again.", status=503)
+            watcher.get_loop().call_soon_threadsafe(choices.cancel, error)
+
     def _is_allowed(self, scope: Scope) -> bool:
         if self._api_key is None or scope["path"] in _WITHOUT_KEY:
             return True
         scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        is_right = secrets.compare_digest(key.strip().encode(), self._api_key.strip().encode())
+        is_right = secrets.compare_digest(key.strip().encode(), self._api_key.encode())
         return scheme.lower() == "bearer" and is_right
 
     @asynccontextmanager
@@ -85,8 +91,8 @@ class Front:
         generations = await run_in_threadpool(self._release.generations, body)
         choices = Choices(self._release, self._metrics, body, generations)
         watcher = asyncio.create_task(_cancel_when_over(request, choices))
-        self._watchers.add(watcher)  # the event loop holds its tasks only weakly
-        watcher.add_done_callback(self._watchers.discard)
+        self._answering[watcher] = choices
+        watcher.add_done_callback(self._answering.pop)
         reply = Reply(self._release, body, generations)
         if not body.stream:
             return JSONResponse(reply.whole([delta async for delta in choices]))

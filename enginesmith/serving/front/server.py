@@ -16,6 +16,7 @@ from enginesmith.serving.launch import EXIT_SECONDS
 from enginesmith.serving.ports import LOOPBACK, address, listen
 
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep an idle connection
+_GRACE_SECONDS = 2 * EXIT_SECONDS  # for a client that has stopped reading or sending
 
 
 @dataclass(frozen=True)
@@ -39,13 +40,14 @@ def serve_front(
 ) -> Iterator[Endpoint]:
     """Serve OpenAI's protocol from a thread, for the release that `backend` is running."""
     release = Release(bundle, backend)
+    front = Front(release, api_key)
     config = uvicorn.Config(
-        Front(release, api_key),
+        front,
         log_config=None,
         access_log=False,
         ws="none",
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=EXIT_SECONDS,
+        timeout_graceful_shutdown=_GRACE_SECONDS,
     )
     server = uvicorn.Server(config)
     with listen(host, port) as listener:
@@ -58,4 +60,6 @@ def serve_front(
             yield Endpoint(url, release.base_model)
         finally:
             server.should_exit = True
+            thread.join(EXIT_SECONDS)
+            front.break_off()
             thread.join()

@@ -57,7 +57,8 @@ class TritonPythonModel:
         try:
             finished = []
             with closing(pieces):
-                for outputs in pieces:
+                # A client may have left while its request was queued.
+                for outputs in () if reply.is_abandoned() else pieces:
                     if index is not None:
                         outputs["batch_index"] = int32([[index]])
                     if "finish_reason" in outputs:
@@ -75,12 +76,17 @@ class _Reply:
     def __init__(self, sender: Any, rows: int) -> None:
         self._sender = sender
         self._open_rows = rows
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+
+    def is_abandoned(self) -> bool:
+        """Whether the request has failed or was cancelled."""
+        with self._lock:
+            return not self._open_rows or bool(self._sender.is_cancelled())
 
     def send(self, outputs: Arrays) -> bool:
         """False once nobody is listening."""
         with self._lock:
-            if not self._open_rows or self._sender.is_cancelled():
+            if self.is_abandoned():
                 return False
             self._sender.send(response(outputs))
             return True
