@@ -73,7 +73,7 @@ def test_calibration_is_keyed_on_the_vocabulary_and_not_on_the_chat_template(
     (model / "generation_config.json").write_text('{"temperature": 0.5}')
     edit("tokenizer_config.json", lambda config: config.update(chat_template="{{ messages }}"))
     assert checkpoint_key() == before
-    edit("tokenizer.json", lambda tokenizer: tokenizer["model"]["merges"].pop())
+    edit("tokenizer.json", lambda tokenizer: tokenizer.update(normalizer={"type": "Lowercase"}))
     assert checkpoint_key() != before
 
 
