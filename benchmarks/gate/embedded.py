@@ -23,7 +23,7 @@ class Embedded:
 
     dtype: str
     tp_size: int = 1
-    is_quantized = False
+    is_quantized = always_stops = False
     _healthy: Bundle | None = None
 
     @property

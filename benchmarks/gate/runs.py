@@ -89,7 +89,8 @@ class Setup:
             writer = PromptWriter(self.tokens, self.vocab_size, LIMITS.max_input_len)
             prompts = [writer.chat(chance.choice(questions)).text, *chance.sample(openings, 2)]
             settings |= {"suite": "none", "prompts": prompts}
-        suite = Suite(GateSettings(**settings), self.tokens, self.vocab_size, LIMITS, "benchmark")
+        chosen, stops = GateSettings(**settings), run.engine.always_stops
+        suite = Suite(chosen, self.tokens, self.vocab_size, LIMITS, "benchmark", always_stops=stops)
         base, adapter, _ = suite.groups([ADAPTER], speculates=False)
         return adapter if run.on_adapter else base
 
@@ -99,6 +100,7 @@ class Engine(Protocol):
 
     label: str
     is_quantized: bool
+    always_stops: bool
 
     def record(self, setup: Setup, run: "Run") -> Recording: ...
 

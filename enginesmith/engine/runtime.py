@@ -75,6 +75,8 @@ class Answer(Value):
     id: str
     prompt_ids: tuple[int, ...] = ()
     """The ids that the runtime really used."""
+    prompt_tokens: int | None = None
+    """How many it used, from a runtime that does not say which."""
     output_ids: tuple[int, ...] = ()
     """Without the prompt, padding, or the id that ended it."""
     log_probs: tuple[float | None, ...] = ()
@@ -83,6 +85,8 @@ class Answer(Value):
     finish_reason: Literal["length", "end", "error"]
     text: str | None = None
     """From runtimes that answer in text."""
+    is_partial: bool = False
+    """Whether `output_ids` is only the start of the answer. `text` may then tell the rest."""
     error: str | None = None
     seconds: float | None = None
     """From submission to the last token."""
@@ -119,6 +123,8 @@ class Runtime(ABC):
     serves_repository = False
     """Whether it runs the Triton repository, which the release must then hold."""
     speculates = False
+    always_stops = False
+    """Whether it stops at the model's end ids even when a request has none."""
 
     def installed_version(self) -> str:
         """Return the version of the software on this machine that would answer the requests.

@@ -33,7 +33,7 @@ class GateJob:
     mismatch: Callable[[str], str | None] = lambda _: None
     """Says why `model` or `adapters/X` is not what the engine was built from, if that is known."""
     checkpoint: Callable[[], Path] | None = None
-    """Gets the checkpoint after a failure, to tell a bad conversion from a bad runtime."""
+    """Gets the checkpoint of a quantized engine, or of another once it has failed."""
     draft_tokenizer: Path | None = None
     reproduce: str = ""
     """A command that repeats this run."""

@@ -30,6 +30,28 @@ OPENINGS = (
     "Le matin, au marché du village,",
     "Shares fell sharply on Monday after",
 )
+# Model-written text of several kinds, on which a quantized model's predictions are compared.
+PASSAGES = (
+    "The river had been rising for three days when the council finally agreed to open the old "
+    "sluice. Nobody alive had seen it work. The engineer, a quiet woman from the coast, spent the "
+    "night greasing its gears by the light of a car's headlamps, and at dawn she asked six "
+    "volunteers to lean on the wheel. It groaned, held, and then turned so easily that two of "
+    "them fell over. By noon the water in the high street had dropped below the doorsteps.",
+    "A vaccine works by showing the immune system a harmless piece of a germ. White blood cells "
+    "learn its shape and make antibodies that fit it, and some of those cells stay in the body "
+    "for years. If the real germ arrives later, the response takes hours instead of weeks. That "
+    "is why a second dose often matters: it tells the body that the threat is worth remembering.",
+    "def moving_average(values, window):\n    if window < 1:\n        raise ValueError('window "
+    "must be positive')\n    total, result = 0.0, []\n    for index, value in enumerate(values):"
+    "\n        total += value\n        if index >= window:\n            total -= values[index - "
+    "window]\n        result.append(total / min(index + 1, window))\n    return result",
+    "Question: A train leaves at 9:40 and covers 210 km at 84 km an hour. When does it arrive?\n"
+    "Answer: The journey takes 210 / 84 = 2.5 hours, which is 2 hours and 30 minutes. Adding that "
+    "to 9:40 gives 12:10, so the train arrives at ten past twelve.",
+    "Le marché ouvre à sept heures, mais les meilleurs fromages sont vendus bien avant midi. Wer "
+    "später kommt, findet nur noch Kartoffeln und Äpfel. Por eso mi abuela siempre sale de casa "
+    "antes del amanecer.",
+)
 SEEDED_LENGTHS = (3, 5, 8, 11, 14, 17, 24)
 SEEDED_OPENING_LENGTHS = (4, 6, 7, 9, 10, 12, 13, 15)
 
@@ -111,6 +133,12 @@ class PromptWriter:
         if self._tokenizer is None:
             return self.short_seeded(SEEDED_OPENING_LENGTHS)
         return [self.plain(text) for text in OPENINGS]
+
+    def passages(self) -> list[Prompt]:
+        """Return the texts on which a quantized model is compared with the original."""
+        if self._tokenizer is None:
+            return self.short_seeded((96, 128, 160))
+        return [self.plain(text) for text in PASSAGES]
 
     def long(self, length: int) -> Prompt:
         """Write a prompt of `length` tokens that does not repeat itself."""

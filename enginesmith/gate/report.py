@@ -107,6 +107,47 @@ class Finding(Value):
     """For `attention`, `mlp` or `adapter`: how well the errors line up with each layer's."""
 
 
+class QualityLoss(Value):
+    """How a quantized checkpoint's predictions differ from the original's, on the same text."""
+
+    kl_divergence: float
+    """The mean over the tokens, in nats."""
+    top1_agreement: float
+    """The share of tokens at which both models would choose the same one."""
+    tokens: int
+
+    def describe(self) -> str:
+        """Give the figures in words."""
+        return (
+            f"a KL divergence of {self.kl_divergence:.2g} and the same first choice at "
+            f"{self.top1_agreement:.0%} of {self.tokens:,} tokens"
+        )
+
+
+class Quantization(Value):
+    """What became of a quantized engine's checkpoint."""
+
+    format: str
+    loss: QualityLoss | None = None
+    """Set if the checkpoint was unpacked, and the engine was judged against it."""
+    obstacle: str | None = None
+    """Otherwise, why it was not."""
+
+    def describe(self) -> str:
+        """Say what the verdict proves."""
+        if self.loss:
+            return (
+                f"Judged against its own {self.format} checkpoint. Beside the original, that has "
+                f"{self.loss.describe()}."
+            )
+        return (
+            f"Judged against the original and not its own {self.format} checkpoint, because "
+            f"{self.obstacle}. The limits must then leave room for all that quantizing changes, "
+            "so a pass proves little: at 4 bits, even a lost block or a wrong RoPE base can pass. "
+            "The loss in quality was not measured."
+        )
+
+
 class GroupResult(Value):
     """The checks of one group of requests, as they are cached."""
 
@@ -116,6 +157,7 @@ class GroupResult(Value):
     measurement: Measurement | None = None
     finding: Finding | None = None
     acceptance_rate: float | None = None
+    quantization: Quantization | None = None
     cached: bool = False
 
     @property
@@ -183,6 +225,7 @@ class Report(Value):
     rule: str
     settings: dict[str, Any]
     notes: tuple[str, ...] = ()
+    quantization: Quantization | None = None
     judged_at: str = ""
     """The time in UTC, in ISO 8601."""
     sources: dict[str, str] = {}
@@ -220,6 +263,7 @@ class Report(Value):
             "suite": self.settings["suite"],
             "judge": self.settings["judge"],
             "tolerance": self.settings["tolerance"],
+            **({"quantization": self.quantization.model_dump()} if self.quantization else {}),
             "runtimes": {
                 name: {
                     **runtime.model_dump(include={"verdict", "passed", "advisory", "diagnosis"}),

@@ -86,17 +86,27 @@ def _plan_groups(job: GateJob, runtime: Runtime) -> dict[str, Group]:
     """Return every group of requests for a runtime, by verdict key."""
     engine = job.bundle.engine
     limits = runtime.limits(engine)
-    context, boundaries = _model_lengths(job.model_dir)
+    context, boundaries = model_lengths(job.model_dir)
     if 1 < context < limits.max_seq_len:
         # Past its context the original is no reference: it may not even run.
         limits = limits.model_copy(update={"max_seq_len": context})
     speculates = runtime.speculates and job.bundle.draft_dir is not None
-    planned = Suite(job.settings, job.tokens, engine.vocab_size, limits, runtime.name, boundaries)
+    planned = Suite(
+        job.settings,
+        job.tokens,
+        engine.vocab_size,
+        limits,
+        runtime.name,
+        boundaries,
+        always_stops=runtime.always_stops,
+    )
     groups, version = planned.groups(sorted(job.adapters), speculates), runtime.installed_version()
+    if Precision.of(engine).quantization and not runtime.advisory:
+        groups.append(planned.quantization())
     return {_verdict_key(job, runtime, version, group): group for group in groups}
 
 
-def _model_lengths(model_dir: Path) -> tuple[int, dict[str, int]]:
+def model_lengths(model_dir: Path) -> tuple[int, dict[str, int]]:
     """Return a model's context length, or 0, and the lengths past which it attends otherwise."""
     try:
         model = read_model(model_dir)
@@ -119,8 +129,10 @@ def _verdict_key(job: GateJob, runtime: Runtime, version: str, group: Group) -> 
     unused |= set() if runtime.takes_text else {"serving"}
     unused |= set() if group.name == suite.SPECULATIVE else {"draft"}
     engine = job.bundle.engine
+    quality = [group.texts, job.settings.max_kl_divergence] if group.texts else None
     return key_of(
         {
+            "quality": quality,
             "files": {name: digest for name, digest in job.digests.items() if name not in unused},
             "runtime": [engine.toolchain, engine.version, runtime.name, version],
             "group": [group.name, group.adapters, group.skipped],
@@ -179,7 +191,11 @@ def _report(
             f"Judged by tokens alone, without log-probabilities: {', '.join(tokens_only)}. "
             "The smallest faults can pass that way, and a faulty block cannot be located."
         )
-    engine = job.bundle.engine
+    engine, precision = job.bundle.engine, Precision.of(job.bundle.engine)
+    groups = (group for each in runtimes.values() for group in each.groups)
+    if quantization := next((group.quantization for group in groups if group.quantization), None):
+        notes.append(quantization.describe())
+        precision = precision.unpacked() if quantization.loss else precision
     parts = [f"{engine.toolchain} {engine.version}", engine.dtype, engine.quantization]
     return Report(
         title=job.title,
@@ -187,9 +203,10 @@ def _report(
         passed=verdict == "passed",
         runtimes=dict(runtimes),
         engine=", ".join([*filter(None, parts), f"TP {engine.tp_size}", f"PP {engine.pp_size}"]),
-        rule=describe_rule(Precision.of(engine), job.settings.tolerance),
+        rule=describe_rule(precision, job.settings.tolerance),
         settings=identity(job.settings) | {"prompts": len(job.settings.prompts)},
         notes=tuple(notes),
+        quantization=quantization,
         judged_at=datetime.now(UTC).isoformat(timespec="seconds"),
         sources=dict(job.sources),
         timings=timings,

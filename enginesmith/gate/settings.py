@@ -37,6 +37,8 @@ class GateSettings(Section):
     """Multiplies the measured noise floor, and with it every limit."""
     log_probs: bool = True
     """Whether log-probabilities are judged too, in the runtimes that give them."""
+    max_kl_divergence: Annotated[float, Field(gt=0)] | None = None
+    """How far a quantized checkpoint's predictions may be from the original's, in nats a token."""
     timeout_seconds: Annotated[Count, Field(le=LONGEST_WAIT_SECONDS)] = 1800
     """For each runtime."""
 

@@ -13,9 +13,11 @@ from enginesmith.model.tokens import Tokens
 
 BASE, MIXED, SPECULATIVE = "base", "mixed batch", "speculative"
 END_IDS, SINGLE = "end ids", "batch vs single"
+QUANTIZATION, CHECKPOINT, QUALITY = "quantization", "quantized checkpoint", "loss in quality"
 
 # Checks that repeat a prompt in another setting need only a few tokens.
 SHORT_ANSWER = 12
+_OWN_TEXT_TOKENS = 1024  # of the user's prompts, in the text that measures the loss in quality
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class Group:
     adapters: tuple[str, ...] = ()
     skipped: dict[str, str] = field(default_factory=dict)
     """Checks that do not apply, with the reason."""
+    texts: tuple[tuple[int, ...], ...] = ()
+    """Token ids that only the reference reads."""
 
     @property
     def requests(self) -> list[Request]:
@@ -54,8 +58,13 @@ class Suite:
         limits: Limits,
         runtime: str,
         boundaries: Mapping[str, int] | None = None,
+        always_stops: bool = False,
     ) -> None:
-        """`boundaries` names the lengths past which the model attends in another way."""
+        """`boundaries` names the lengths past which the model attends in another way.
+
+        With `always_stops`, no request asks the runtime to write on past an end id.
+        """
+        self._always_stops = always_stops
         reachable = (boundaries or {}).items()
         self._boundaries = {name: at for name, at in reachable if at < limits.max_seq_len - 1}
         self._settings, self._tokens, self._limits = settings, tokens, limits
@@ -86,6 +95,15 @@ class Suite:
             batches = tuple((each.model_copy(update={"speculate": True}),) for each in requests)
             groups.append(Group(SPECULATIVE, batches))
         return groups
+
+    def quantization(self) -> Group:
+        """Return the group that compares a quantized checkpoint with the original."""
+        writer, room = self._writer, _OWN_TEXT_TOKENS
+        texts = [prompt.ids for prompt in writer.passages()]
+        for prompt in self._own:
+            texts.append(prompt.ids[:room])
+            room -= len(texts[-1])
+        return Group(QUANTIZATION, (), texts=tuple(ids for ids in texts if len(ids) > 1))
 
     def _standard_prompts(self) -> dict[str, list[Prompt]]:
         writer = self._writer
@@ -131,7 +149,7 @@ class Suite:
         start = self._writer.plain(prompts.STORY) if has_text else self._every_prompt[0]
         length = self._settings.long_generation_tokens
         (request,) = self._requests("long generation", [start], length)
-        return request.model_copy(update={"end_ids": ()})
+        return request if self._always_stops else request.model_copy(update={"end_ids": ()})
 
     def _long_prompt(self) -> Request:
         new = max(1, min(SHORT_ANSWER, self._limits.max_seq_len // 4))

@@ -45,6 +45,13 @@ class Part(Value):
         return self.request.model.family is None or self.request.quantization is not None
 
     @property
+    def judged_by_checkpoint(self) -> bool:
+        """Whether the gate needs the checkpoint. A torch engine holds its own."""
+        request = self.request
+        is_unpacked = request.quantization and request.model.family and not request.is_draft
+        return bool(is_unpacked) and self.target.toolchain != "torch"
+
+    @property
     def calibration(self) -> tuple[str, ...]:
         quantization = self.request.quantization
         prompts = quantization and quantization.calibrates and quantization.calibration

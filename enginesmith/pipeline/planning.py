@@ -215,8 +215,8 @@ class _Planner:
         part = self._part(recipe.reference, request, tuple(merged))
         if part.merged and part.converted_by_toolchain:
             mistake(
-                "`merge: true` needs enginesmith's converter, and this model goes through "
-                "TensorRT-LLM's. Remove `merge`, or merge the adapter with PEFT first."
+                "`merge: true` needs enginesmith's converter, and this model goes through its "
+                "toolchain's. Remove `merge`, or merge the adapter with PEFT first."
             )
         self.warnings += [*warnings, *part.engine.warnings]
         return part

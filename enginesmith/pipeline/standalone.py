@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from enginesmith.checkpoint.quantized import read_checkpoint_config
 from enginesmith.engine.info import EngineInfo, Limits, read_engine
 from enginesmith.engine.runtime import Bundle
 from enginesmith.errors import InputError
@@ -23,7 +24,8 @@ from enginesmith.model.spec import ModelSpec
 from enginesmith.model.tokens import VOCABULARY_FILES
 from enginesmith.model.weights import check_weight_files
 from enginesmith.pipeline.bundle import assemble_bundle
-from enginesmith.registry.manifest import TRITON_FOLDER
+from enginesmith.pipeline.provenance import other_weights
+from enginesmith.registry.manifest import TRITON_FOLDER, read_fetched
 from enginesmith.runtimes import drop_doubted, load_runtime
 from enginesmith.sources import local_copy
 from enginesmith.toolchains import load_toolchain
@@ -41,6 +43,12 @@ class Originals:
     adapters: Mapping[str, str]
     merged: Sequence[str] = ()
 
+    @property
+    def labels(self) -> dict[str, str]:
+        """What a report says the engine was compared with."""
+        model = f"{self.model} at {self.revision}" if self.revision else self.model
+        return {"model": model} | {f"adapters/{name}": at for name, at in self.adapters.items()}
+
 
 def validate_folder(
     folder: Path,
@@ -56,10 +64,8 @@ def validate_folder(
     engine_dir = release.engine_dir if release else folder
     shipped = release.adapters if release else {}
     engine = read_engine(engine_dir)
-    if checkpoint and "mapping" not in read_json(checkpoint / "config.json"):
-        raise InputError(
-            f"{checkpoint} is not a TensorRT-LLM checkpoint. Give what `convert` wrote."
-        )
+    if checkpoint:
+        read_checkpoint_config(checkpoint)
     is_embedded = engine.toolchain == "torch"
     toolchain = load_toolchain(
         ToolchainSettings(name=engine.toolchain, version=None if is_embedded else engine.version)
@@ -96,6 +102,9 @@ def validate_folder(
         # The repository that `serve` runs, with any edits, and not the template it came from.
         if release and (folder / TRITON_FOLDER).is_dir() and adapters.keys() <= shipped.keys():
             shutil.copytree(folder / TRITON_FOLDER, bundle.triton_template_dir)
+        manifest = read_fetched(folder) if release else None
+        built_from = manifest.sources if manifest else {}
+        given = {"model": model_dir} | {f"adapters/{name}": path for name, path in adapters.items()}
         job = GateJob(
             bundle=bundle,
             runtimes=runtimes,
@@ -104,6 +113,9 @@ def validate_folder(
             adapters=adapters,
             merged=merged,
             workdir=workdir,
+            sources=originals.labels
+            | ({"engine key": manifest.keys["engine"]} if manifest else {}),
+            mismatch=lambda key: other_weights(built_from.get(key, {}), given[key]),
             checkpoint=(lambda: checkpoint) if checkpoint else None,
             reproduce=reproduce,
             title=str(folder),

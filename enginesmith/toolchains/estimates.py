@@ -44,6 +44,10 @@ def estimate(request: EngineRequest, plan: EnginePlan) -> dict[str, Estimate]:
     source = _source_bytes(request)
     rank = rank_weight_bytes(request)
     vendor_converts = model.family is None or request.quantization is not None
+    # With a quantized KV cache, ModelOpt leaves weight-only matrices for the builder to round.
+    quantization = request.quantization
+    is_left = quantization and quantization.kv_cache and "weight_only" in quantization.method
+    checkpoint = model.parameter_count * DTYPE_BYTES[request.dtype] if is_left else rank * ranks
     largest_tensor = model.hidden_size * max(model.vocab_size, model.intermediate_size) * 4
     reference = model.parameter_count * 4 + plan.limits.max_seq_len * model.hidden_size * 64
 
@@ -58,7 +62,7 @@ def estimate(request: EngineRequest, plan: EnginePlan) -> dict[str, Estimate]:
     return {
         "download": needs(source, GIB // 2, 600, 0),
         # Our converter streams tensor by tensor; TensorRT-LLM's loads the whole model.
-        "convert": needs(rank * ranks, 2 * GIB + source + rank, _CALIBRATION_PACE, 1)
+        "convert": needs(checkpoint, 2 * GIB + source + rank, _CALIBRATION_PACE, 1)
         if vendor_converts
         else needs(rank * ranks, GIB // 2 + 2 * largest_tensor, 120, 0),
         # A rank's weights are held as loaded, in the network, and in the serialized engine.

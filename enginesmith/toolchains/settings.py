@@ -39,7 +39,7 @@ class ToolchainSettings(Section):
 
 
 class Quantization(Section):
-    """Done by TensorRT-LLM's own converter, on the GPU worker."""
+    """Done by the toolchain, on the worker that builds. torch takes only weight-only methods."""
 
     method: Literal["int8_weight_only", "int4_weight_only", "int4_awq", "fp8"]
     kv_cache: Literal["int8", "fp8"] | None = None

@@ -8,7 +8,7 @@ from enginesmith import gate
 from enginesmith.gate.settings import JUDGE_VERSION
 
 DECIDING = ("judge/*.py", "reference/*.py", "diagnosis/*.py", "suite.py", "prompts.py")
-DIGESTS = {2: "6f605604260fd82c"}
+DIGESTS = {2: "6419fbd38014bd41"}
 
 
 def code_lines(path):

@@ -8,7 +8,7 @@ import pytest
 from enginesmith.engine.info import LoraCapacity
 from enginesmith.engine.runtime import Bundle
 from enginesmith.toolchains import load_toolchain
-from enginesmith.toolchains.interface import BuildJob, EngineRequest
+from enginesmith.toolchains.interface import BuildJob, ConvertJob, EngineRequest
 from enginesmith.toolchains.settings import ToolchainSettings
 
 
@@ -27,6 +27,7 @@ def build_bundle(
     draft_tp_size=None,
     compiled=True,
     gpu=None,
+    quantization=None,
 ):
     """Convert and build a model, its PEFT `adapters` by name, and the model in `draft`.
 
@@ -43,6 +44,7 @@ def build_bundle(
         pp_size=pp_size,
         lora=capacity_for(adapters.values(), model),
         draft_tokens=draft_tokens if draft else 0,
+        quantization=quantization,
         **common,
     )
     if compiled:
@@ -78,8 +80,11 @@ def convert(out, model_dir, request, merge=()):
     from enginesmith.checkpoint import convert_checkpoint
 
     out.mkdir(parents=True)
+    if request.quantization:
+        toolchain = load_toolchain(ToolchainSettings())
+        return toolchain.convert(ConvertJob(request, model_dir, (), out, out))
     layout = request.model_dump(include={"dtype", "tp_size", "pp_size"})
-    convert_checkpoint(model_dir, out, merge=merge, **layout)
+    return convert_checkpoint(model_dir, out, merge=merge, **layout)
 
 
 def build_engine(out, model_dir, request, *, merge=(), gpu=None):

@@ -59,6 +59,16 @@ CAUSES = {
         "Stop at every id in the model's generation_config.json and at no other: one as end_id, "
         "the rest as stop words."
     ),
+    "checkpoint_differs": (
+        "Quantize the original again. If that gives the same checkpoint, the converter is at fault."
+    ),
+    "quality_loss": (
+        "Use more bits, or int4_awq with calibration prompts like your own, or raise "
+        "`validate.max_kl_divergence`."
+    ),
+    "quality_not_measured": (
+        "Give `validate` the checkpoint with --checkpoint, or remove `validate.max_kl_divergence`."
+    ),
     "non_finite": "Build in bfloat16, or the model's own dtype, and check the weights for NaN.",
     "no_speculation": "Check that the server names the draft model and gets num_draft_tokens.",
     "library_mismatch": (

@@ -114,7 +114,9 @@ def with_failed_exit(result: GroupResult, recording: Recording) -> GroupResult:
 
 def not_judged(group: Group, found: Finding) -> GroupResult:
     """Return the result of a group that the reference could not score."""
-    names = dict.fromkeys(map(suite.check_of, group.requests))
+    names = dict.fromkeys(map(suite.check_of, group.requests)) or [suite.QUALITY] * bool(
+        group.texts
+    )
     checks = [Check(name=name, status="could_not_run", detail=found.summary) for name in names]
     return GroupResult(name=group.name, checks=tuple(checks), finding=found)
 

@@ -13,11 +13,12 @@ from enginesmith.gate.diagnosis.causes import finding
 from enginesmith.gate.job import GateJob
 from enginesmith.gate.judge.checks import judge_group, not_judged, with_failed_exit
 from enginesmith.gate.judge.protocol import Vocabulary
+from enginesmith.gate.judge.quantization import QuantizedEngine
 from enginesmith.gate.judge.samples import token_texts
 from enginesmith.gate.judge.scored import EngineUnderTest
+from enginesmith.gate.judge.text import with_recovered_ids
 from enginesmith.gate.recording import record_answers
-from enginesmith.gate.reference.model import ReferenceFailure, ReferenceModel
-from enginesmith.gate.reference.scores import Precision
+from enginesmith.gate.reference.model import ReferenceFailure
 from enginesmith.gate.report import GroupResult, Sample
 from enginesmith.gate.suite import Group
 from enginesmith.model.tokens import load_tokens
@@ -44,16 +45,17 @@ class Comparator:
         self._job = job
         engine = job.bundle.engine
         draft = load_tokens(job.draft_tokenizer) if job.draft_tokenizer else None
+        self._quantized = QuantizedEngine(job)
         self.engine = EngineUnderTest(
             vocabulary=Vocabulary(job.tokens, engine.vocab_size, draft),
-            precision=Precision.of(engine),
+            precision=self._quantized.precision,
             tp_size=engine.tp_size,
             adapters=tuple(sorted(job.adapters)),
             has_merged=bool(job.merged),
             tolerance=job.settings.tolerance,
             uses_log_probs=job.settings.log_probs,
         )
-        self._reference = ReferenceModel(job.model_dir, job.adapters, job.merged)
+        self._reference = self._quantized.reference()
         self._reference_answers: dict[tuple[Request, ...], dict[str, list[int]]] = {}
         self._checkpoint_results: dict[tuple[object, ...], GroupResult] = {}
 
@@ -71,6 +73,12 @@ class Comparator:
             for runtime, group in work:
                 logger.info("Judging %s: %s", runtime.name, group.name)
                 known, recording = results[runtime.name], recordings[runtime.name]
+                if group.name == suite.QUANTIZATION:
+                    result = self._quantized.judge(group, self._reference)
+                    known[group.name] = self._with_other_original(result, group)
+                    continue
+                tokens = self._job.tokens
+                recording = with_recovered_ids(recording, group.requests, self._reference, tokens)
                 result = judge_group(
                     group,
                     recording,
@@ -85,7 +93,7 @@ class Comparator:
                     result = with_failed_exit(result, recording)
                 known[group.name] = self._with_reference_answers(result, group)
             for runtime, group in work:
-                if not runtime.advisory:
+                if not runtime.advisory and group.batches:
                     results[runtime.name][group.name] = self._with_stage(runtime, group, results)
         except ReferenceFailure as error:
             found = finding("reference_failed", "The reference could not run.", redact(str(error)))

@@ -28,7 +28,8 @@ def continuation_of(
     output = answer.output_ids[: request.max_new_tokens]
     if answer.finish_reason == "error" or not all(0 <= id_ < vocabulary.size for id_ in output):
         return None
-    end_ids = request.end_ids if len(output) < request.max_new_tokens else ()
+    stopped = len(output) < request.max_new_tokens and not answer.is_partial
+    end_ids = request.end_ids if stopped else ()
     return Continuation(request.adapter, request.prompt_ids, output, end_ids) or None
 
 
@@ -48,6 +49,8 @@ def protocol_error(
     output, asked = answer.output_ids, request.max_new_tokens
     if answer.finish_reason == "error":
         return explain_failure(answer.error or "nothing")
+    if not answer.prompt_ids and answer.prompt_tokens not in (None, len(request.prompt_ids)):
+        return _changed_length(request, answer.prompt_tokens or 0, vocabulary.tokens)
     if (takes_text or answer.prompt_ids) and answer.prompt_ids != request.prompt_ids:
         return _changed_prompt(request, answer.prompt_ids, vocabulary)
     if len(output) > asked:
@@ -61,10 +64,25 @@ def protocol_error(
     if passed := [id_ for id_ in output if id_ in request.end_ids]:
         evidence = f"It is token {output.index(passed[0]) + 1} of {request.id}."
         return finding("wrong_eos", f"The runtime does not stop at EOS id {passed[0]}.", evidence)
-    if len(output) < asked and not request.end_ids:
+    if len(output) < asked and not request.end_ids and not answer.is_partial:
         evidence = f"{request.id} has no end id, yet got {len(output)} of {asked} tokens."
         return finding("early_stop", "The runtime stops early.", evidence)
     return _changed_text(request, answer, vocabulary.tokens)
+
+
+def _changed_length(request: Request, used: int, tokens: Tokens) -> Finding:
+    """Name the likeliest cause of a prompt's length, where a server does not give its ids."""
+    extra = used - len(request.prompt_ids)
+    evidence = f"{request.id} should have {len(request.prompt_ids):,} tokens, but had {used:,}."
+    if extra == 1:
+        return finding("bos_doubled", "The prompt has one token too many, such as BOS.", evidence)
+    if extra == -1 and request.prompt_ids[0] == tokens.bos_id:
+        return finding("bos_missing", "The prompt lacks one token, such as BOS.", evidence)
+    if request.messages:
+        return finding("other_chat_template", "The chat was put in another template.", evidence)
+    summary = "The prompt was cut, or read with another tokenizer."
+    is_cut = request.text is None or used < len(request.prompt_ids) * 0.75
+    return finding("prompt_truncated" if is_cut else "other_tokenizer", summary, evidence)
 
 
 def _changed_prompt(request: Request, used: tuple[int, ...], vocabulary: Vocabulary) -> Finding:

@@ -30,8 +30,12 @@ _erfc = np.vectorize(math.erfc, otypes=[np.float64])
 def describe_rule(precision: Precision, tolerance: float) -> str:
     """Say in words how an engine of this precision is judged."""
     measured = f"the reference rounded to {precision.dtype}"
+    if precision.activations:
+        measured += f", its activations to {precision.activations.partition('/')[0]}"
+    if precision.kv_cache:
+        measured += f", its KV cache to {precision.kv_cache}"
     if precision.quantization:
-        measured += f" and to {precision.quantization}, times {QUANTIZED_MARGIN}"
+        measured += f" and its weights to {precision.quantization}, times {QUANTIZED_MARGIN}"
     if tolerance != 1:
         measured += f", times a tolerance of {tolerance:g}"
     return (

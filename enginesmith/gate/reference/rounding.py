@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from enginesmith.gate.reference.scores import Precision
+from enginesmith.gate.reference.scores import GGUF_TYPE, Precision
 
 _ALWAYS = {"linear", "embedding", "scaled_dot_product_attention", "silu", "gelu", "layer_norm"}
 _ELEMENTWISE = {"add", "mul", "__add__", "__mul__"}
@@ -21,10 +21,12 @@ _OFF_GRID = 1.37
 
 
 class Rounding(TorchFunctionMode):
+    """While it is entered, every operation's operands and result are rounded to a precision."""
+
     def __init__(self, precision: Precision, inexact_weights: bool) -> None:
         super().__init__()
         self._dtype = getattr(torch, precision.dtype)
-        self._algorithm = precision.quantization
+        self._precision = precision
         self._inexact_weights = inexact_weights
 
     def __torch_function__(
@@ -36,25 +38,38 @@ class Rounding(TorchFunctionMode):
     ) -> Any:
         name = getattr(func, "__name__", "")
         if func is functional.linear:
-            args = (*self._operands(args[0], args[1]), *args[2:])
+            args = (self._inputs(args[0]), self._weight(args[1]), *args[2:])
+        elif func is functional.scaled_dot_product_attention and self._precision.kv_cache:
+            args = (*self._cached(*args[:3]), *args[3:])
         result = func(*args, **(kwargs or {}))
         if name in _ALWAYS or (name in _ELEMENTWISE and _are_activations(args)):
             return _round(result, self._dtype)
         return result
 
-    def _operands(self, inputs: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        if self._algorithm is None:
+    def _inputs(self, inputs: Tensor) -> Tensor:
+        kind, _, block = (self._precision.activations or "").partition("/")
+        if kind == "INT8":
+            return _round_to_integers(inputs, 8, int(block), 32)
+        return _round_to_fp8(inputs) if kind else inputs
+
+    def _weight(self, weight: Tensor) -> Tensor:
+        if (algorithm := self._precision.quantization) is None:
             if self._inexact_weights:
-                weight = _round(weight * _OFF_GRID, self._dtype).div_(_OFF_GRID)
-            return inputs, weight
-        if "A16" not in self._algorithm:  # activations or the KV cache have 8 bits
-            inputs = _round_to_fp8(inputs)
-        if "FP8" in self._algorithm:
-            return inputs, _round_to_fp8(weight)
-        bits = 4 if "4" in self._algorithm else 8
-        grouped = any(word in self._algorithm for word in ("AWQ", "GPTQ", "FP4"))
-        group = 128 if grouped and weight.shape[1] % 128 == 0 else weight.shape[1]
-        return inputs, _round_to_integers(weight.reshape(-1, group), bits).view_as(weight)
+                return _round(weight * _OFF_GRID, self._dtype).div_(_OFF_GRID)
+            return weight
+        if "FP8" in algorithm:
+            return _round_to_fp8(weight)
+        if gguf_type := GGUF_TYPE.match(algorithm):
+            return _round_to_integers(weight, max(2, int(gguf_type[1])), 32)
+        is_grouped = any(word in algorithm for word in ("AWQ", "GPTQ", "FP4"))
+        return _round_to_integers(weight, 4 if "4" in algorithm else 8, *[128] * is_grouped)
+
+    def _cached(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
+        if self._precision.kv_cache == "FP8":  # the attention kernel then works in FP8 as well
+            return tuple(map(_round_to_fp8, (query, key, value)))
+        # A layer has one scale, from the largest output of its projection during calibration.
+        step = max(each.abs().max() for each in (query, key, value)).clamp(min=1e-12) / 127
+        return query, (key / step).round() * step, (value / step).round() * step
 
 
 def _are_activations(args: tuple[Any, ...]) -> bool:
@@ -75,7 +90,10 @@ def _round_to_fp8(values: Tensor) -> Tensor:
     return torch.ldexp((mantissa * 16).round() / 16, exponent)
 
 
-def _round_to_integers(rows: Tensor, bits: int) -> Tensor:
-    step = rows.abs().amax(dim=1, keepdim=True).clamp(min=1e-12) / (2 ** (bits - 1) - 1)
-    rounded: Tensor = (rows / step).round() * step
-    return rounded
+def _round_to_integers(values: Tensor, bits: int, *block_sizes: int) -> Tensor:
+    """Round with a scale for each block: of the first size that fits a row, or else the row."""
+    width = values.shape[-1]
+    blocks = values.reshape(-1, next((size for size in block_sizes if width % size == 0), width))
+    step = blocks.abs().amax(dim=1, keepdim=True).clamp(min=1e-12) / (2 ** (bits - 1) - 1)
+    rounded: Tensor = (blocks / step).round() * step
+    return rounded.view_as(values)

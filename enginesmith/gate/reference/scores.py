@@ -1,5 +1,6 @@
 """The values that pass between the reference and the judge."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
@@ -11,6 +12,8 @@ from enginesmith.engine.info import EngineInfo
 Floats = NDArray[np.float64]
 
 RIVALS = 8
+GGUF_TYPE = re.compile(r"[IT]?Q(\d)")
+"""Matches the name of a quantized type of llama.cpp's, and finds its number of bits."""
 
 
 @dataclass(frozen=True)
@@ -100,11 +103,32 @@ class Precision:
 
     dtype: str
     quantization: str | None = None
+    """The format of its weights, if the reference does not hold those very weights."""
+    activations: Literal["FP8", "INT8/32", "INT8/256"] | None = None
+    """The format of what is multiplied by the weights. Integers come in blocks of that size."""
+    kv_cache: str | None = None
 
     @classmethod
     def of(cls, engine: EngineInfo) -> Self:
         """Return an engine's precision. GPUs multiply float32 as TF32, with float16's ten bits."""
-        return cls("float16" if engine.dtype == "float32" else engine.dtype, engine.quantization)
+        dtype = "float16" if engine.dtype == "float32" else engine.dtype
+        declared = engine.config.get("pretrained_config", {}).get("quantization") or {}
+        weights = declared.get("quant_algo") if declared else engine.quantization
+        return cls.of_format(dtype, weights, declared.get("kv_cache_quant_algo"))
+
+    @classmethod
+    def of_format(cls, dtype: str, weights: str | None, kv_cache: str | None = None) -> Self:
+        """Return the precision for weights as TensorRT-LLM or GGUF names them: W4A16, FP8, Q4_0."""
+        if weights is None or "A16" in weights:
+            return cls(dtype, weights, None, kv_cache)
+        if not GGUF_TYPE.match(weights):
+            return cls(dtype, weights, "FP8", kv_cache)
+        is_simple = weights.endswith(("_0", "_1", "_NL"))
+        return cls(dtype, weights, "INT8/32" if is_simple else "INT8/256", kv_cache)
+
+    def unpacked(self) -> Self:
+        """Return the rounding that is left once the reference holds the engine's own weights."""
+        return replace(self, quantization=None)
 
 
 @dataclass(frozen=True)

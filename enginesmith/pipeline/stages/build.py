@@ -11,7 +11,7 @@ from enginesmith.engine.info import read_engine
 from enginesmith.errors import EnginesmithError, IntegrityError
 from enginesmith.pipeline.context import Context, Options
 from enginesmith.pipeline.plan import Part
-from enginesmith.pipeline.stage import Inputs, Output, Records, Stage, stage_key
+from enginesmith.pipeline.stage import Inputs, Output, Produced, Records, Stage, stage_key
 from enginesmith.pipeline.stages.convert import checkpoint_key
 from enginesmith.store import Made
 from enginesmith.toolchains.interface import BuildJob
@@ -51,15 +51,42 @@ class Build(Stage):
     def is_forced(self, options: Options) -> bool:
         return options.rebuild
 
+    def has_work(self, context: Context, records: Records) -> bool:
+        return super().has_work(context, records) or self._lost_its_checkpoint(records)
+
+    def run(self, context: Context, records: Records) -> Produced:
+        made, ran = super().run(context, records)
+        if not self._lost_its_checkpoint(records):
+            return Produced(made, ran)
+        log.info("build: calibration gave another checkpoint than the engine was built from")
+        again = self.produce(context, records, {"engine": self.outputs(records)["engine"]}, True)
+        return Produced({**made, **again.records}, ran=True)
+
+    def _lost_its_checkpoint(self, records: Records) -> bool:
+        """Tell whether the engine would be judged against a checkpoint that is not its own.
+
+        After `gc` took a checkpoint, calibrating again need not give the same weights.
+        """
+        part, engine = self.plan.model, records.get("engine")
+        calibrates = part.request.quantization and part.request.quantization.calibrates
+        if not (engine and calibrates and part.judged_by_checkpoint) or "validation" in records:
+            return False
+        if (checkpoint := records.get("checkpoint")) is None:
+            return True
+        if built_from := engine.meta.get("checkpoint"):
+            return bool(built_from != checkpoint.content)
+        return checkpoint.created_at > engine.created_at
+
 
 def _make(part: Part, context: Context, records: Records, out: Path) -> Made:
     environment, fresh = context.toolchain.measure(), context.options.rebuild
-    checkpoint = context.store.materialize(records[part.role("checkpoint")])
+    stored = records[part.role("checkpoint")]
+    checkpoint = context.store.materialize(stored)
     with context.store.scratch() as scratch, _timing_cache(context) as cache:
         job = BuildJob(part.request, part.engine, checkpoint, out, scratch, cache, fresh)
         context.toolchain.build(job)
     engine = read_engine(out).model_dump(mode="json")
-    return Made(meta={"environment": environment, "engine": engine})
+    return Made(meta={"environment": environment, "engine": engine, "checkpoint": stored.content})
 
 
 @contextmanager

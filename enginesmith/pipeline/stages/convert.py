@@ -67,9 +67,14 @@ class Convert(Stage):
         return self.produce(context, records, self._needed(records))
 
     def _needed(self, records: Records) -> dict[str, Output]:
-        """A checkpoint whose engine is stored is not made again, even after `gc` took it."""
-        unbuilt = {p.role("checkpoint") for p in self.plan.parts if p.folder not in records}
-        return {r: o for r, o in self.outputs(records).items() if r in unbuilt - records.keys()}
+        """A checkpoint whose engine is stored is made again only if the gate needs it."""
+        wanted = {
+            part.role("checkpoint")
+            for part in self.plan.parts
+            if part.folder not in records
+            or (part.judged_by_checkpoint and "validation" not in records)
+        }
+        return {r: o for r, o in self.outputs(records).items() if r in wanted - records.keys()}
 
 
 def _make(part: Part, context: Context, records: Records, out: Path) -> Made:

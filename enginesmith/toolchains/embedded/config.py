@@ -37,6 +37,8 @@ class Shape:
     windows: tuple[int | None, ...]
     """Each layer's attention window, or None for the whole context."""
     qk_norm: bool
+    weight_bits: int | None = None
+    """The size of the integers in the layers' matrices, if they are quantized."""
 
     @property
     def world_size(self) -> int:
@@ -100,6 +102,8 @@ def read_config(folder: Path) -> EngineConfig:
 def _read_shape(model: dict[str, Any], path: Path) -> Shape:
     try:
         family = BY_ARCHITECTURE.get(model["architecture"])
+        algorithm = (model.get("quantization") or {}).get("quant_algo")
+        is_plain = model.get("weight_layout") == "plain"
         shape = Shape(
             dtype=model["dtype"],
             tp_size=model["mapping"]["tp_size"],
@@ -120,13 +124,13 @@ def _read_shape(model: dict[str, Any], path: Path) -> Shape:
                 or [model.get("sliding_window")] * model["num_hidden_layers"]
             ),
             qk_norm=family is not None and family.qk_norm,
+            weight_bits={"W8A16": 8, "W4A16": 4}.get(algorithm or "") if is_plain else None,
         )
-        quantization = model.get("quantization") or {}
         covered = {
             f"the architecture {model['architecture']}": family is not None,
             f"the activation {model['hidden_act']}": model["hidden_act"] in ("silu", "swish"),
             f"{rope_type(shape.rope_scaling)} RoPE": rope_type(shape.rope_scaling) in ROPE_SCALINGS,
-            "quantized weights": not quantization.get("quant_algo"),
+            "TensorRT-LLM's quantized weights": not algorithm or shape.weight_bits is not None,
             "a parallel embedding": not model.get("use_parallel_embedding"),
             "uneven pipeline stages": shape.layers % shape.pp_size == 0,
         }

@@ -86,14 +86,15 @@ def resolve_flags(
 
 
 def _check_model(request: EngineRequest) -> None:
-    if request.quantization:
+    if request.quantization and request.quantization.calibrates:
+        what = "a KV cache" if request.quantization.kv_cache else request.quantization.method
         mistake(
-            f"The torch toolchain cannot quantize ({request.quantization.method}). Remove "
-            "`quantization`, or set `toolchain` to tensorrt_llm."
+            f"The torch toolchain cannot quantize what needs calibration ({what}). "
+            "Use int8_weight_only or int4_weight_only alone, or set `toolchain` to tensorrt_llm."
         )
     if request.model.family is None:
         mistake(
-            f"The torch toolchain runs unquantized models of {FAMILY_NAMES}, and this "
+            f"The torch toolchain runs models of {FAMILY_NAMES}, and this "
             f"{request.model.architecture} is none of them. Set `toolchain` to tensorrt_llm."
         )
 

@@ -16,7 +16,13 @@ from enginesmith.mistakes import checking
 from enginesmith.toolchains.compiler import compiler_name, find_compiler
 from enginesmith.toolchains.embedded.builder import build_engine, torch_build
 from enginesmith.toolchains.embedded.planning import plan_engine
-from enginesmith.toolchains.interface import BuildJob, EnginePlan, EngineRequest, Toolchain
+from enginesmith.toolchains.interface import (
+    BuildJob,
+    ConvertJob,
+    EnginePlan,
+    EngineRequest,
+    Toolchain,
+)
 from enginesmith.toolchains.settings import ToolchainSettings
 
 _INSTALL = "Install enginesmith with its pipeline extra: pip install 'enginesmith[pipeline]'."
@@ -66,6 +72,16 @@ class EmbeddedToolchain(Toolchain):
                 "CUDA. Install a CUDA build of torch, or remove toolchain.gpu."
             )
         return measured | {"gpu_count": len(gpus), "sm": gpus[0].sm, "driver": gpus[0].driver}
+
+    def convert(self, job: ConvertJob) -> None:
+        """Write a weight-only checkpoint. Nothing else comes here: `plan` refuses it."""
+        from enginesmith.checkpoint.quantize import quantize_checkpoint
+
+        request = job.request
+        assert request.quantization is not None
+        bits = 4 if request.quantization.method == "int4_weight_only" else 8
+        layout = request.model_dump(include={"dtype", "tp_size", "pp_size"})
+        quantize_checkpoint(job.model_dir, job.out, bits=bits, **layout)
 
     def build(self, job: BuildJob) -> None:
         self.measure()

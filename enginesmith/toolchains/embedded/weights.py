@@ -113,12 +113,12 @@ class RankWeights:
                 return take(name, rows)
             return torch.zeros(rows, dtype=self._dtype, device=self._device)
 
-        gate_up = [take(f"mlp.{name}.weight", inner, hidden) for name in ("fc", "gate")]
+        gate_up = [self._matrix(f"{prefix}mlp.{name}", inner, hidden) for name in ("fc", "gate")]
         matrices = {
-            "qkv": take("attention.qkv.weight", qkv_rows, hidden),
-            "dense": take("attention.dense.weight", hidden, heads * size),
+            "qkv": self._matrix(f"{prefix}attention.qkv", qkv_rows, hidden),
+            "dense": self._matrix(f"{prefix}attention.dense", hidden, heads * size),
             "gate_up": torch.cat(gate_up),
-            "down": take("mlp.proj.weight", hidden, inner),
+            "down": self._matrix(f"{prefix}mlp.proj", hidden, inner),
         }
         head_norm = torch.ones(heads + kv_heads, size, dtype=self._dtype, device=self._device)
         if shape.qk_norm:
@@ -135,13 +135,23 @@ class RankWeights:
             projections={name: _stack(m.to(self._wide), []) for name, m in matrices.items()},
         )
 
-    def _take(self, name: str, *sizes: int) -> Tensor:
+    def _matrix(self, module: str, rows: int, columns: int) -> Tensor:
+        """Quantized weights are scaled back once, so the same blocks serve every engine."""
+        if (bits := self._shape.weight_bits) is None:
+            return self._take(f"{module}.weight", rows, columns)
+        integers = self._take(f"{module}.weight", -(-rows * bits // 8), columns, dtype=torch.int8)
+        if bits == 4:
+            integers = torch.stack([(integers << 4) >> 4, integers >> 4], 1).flatten(0, 1)[:rows]
+        scales = self._take(f"{module}.per_channel_scale", rows)
+        return (integers * scales.float()[:, None]).to(self._dtype)
+
+    def _take(self, name: str, *sizes: int, dtype: torch.dtype | None = None) -> Tensor:
         """Compiled code trusts its inputs' sizes, so nothing reaches it unchecked."""
-        tensor = self._stored.pop(name, None)
-        if tensor is None or tensor.shape != sizes or tensor.dtype != self._dtype:
+        tensor, dtype = self._stored.pop(name, None), dtype or self._dtype
+        if tensor is None or tensor.shape != sizes or tensor.dtype != dtype:
             found = "missing" if tensor is None else f"{tensor.dtype} {list(tensor.shape)}"
             raise StageError(
-                f"{self._path}: {name} is {found}, but config.json calls for {self._dtype} "
+                f"{self._path}: {name} is {found}, but config.json calls for {dtype} "
                 f"{list(sizes)}. Convert the model again."
             )
         return tensor.to(self._device)
