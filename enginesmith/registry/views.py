@@ -224,7 +224,8 @@ def _summary(old: Json, new: Json) -> list[str]:
 
 
 def _is_of_adapter(path: tuple[str, ...], names: set[str]) -> bool:
-    return any(word.rpartition("/")[2].rpartition(" ")[2] in names for word in path[1:])
+    joined = f"/{'/'.join(path)}/"
+    return any(f"/{under}/{name}/" in joined for name in names for under in ("adapters", "lora"))
 
 
 def _timings(timings: Mapping[str, Json]) -> Iterator[str]:

@@ -140,14 +140,14 @@ def test_show_sums_up_an_added_adapter_in_a_line(store, run):
     publish(
         store,
         "new",
-        adapters={"sales": {"key": "ab" * 32}},
-        inputs={"lora": {"sales": {"dtype": "float16", "converter": 1}}},
+        adapters={"seconds": {"key": "ab" * 32}},
+        inputs={"lora": {"seconds": {"dtype": "float16", "converter": 1}}},
         validation={"tolerance": {f"floor {n}": n / 7 for n in range(21)}},
         benchmark={"seconds": 2.34567, "tokens_per_second": 100.0002},
     )
     shown = run("show", f"llama@{old.id}", "llama")
     assert shown.split("differences\n")[1].split("\n\n")[0].splitlines() == [
-        "  adapter sales added",
+        "  adapter seconds added",
         "  benchmark.seconds 1.23 -> 2.35",
         "  validation differs in 21 details, which --json lists",
     ]
