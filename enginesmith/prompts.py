@@ -132,7 +132,8 @@ def _json(text: str) -> Iterator[tuple[str, Any]]:
 def _table(text: str) -> Iterator[tuple[str, Any]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_TOTAL_LENGTH))
     heading = text.lstrip().partition("\n")[0]
-    rows = csv.reader(io.StringIO(text), delimiter=max(",\t;", key=heading.count), strict=True)
+    delimiter = max(",\t;", key=heading.count)
+    rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         filled = (row for row in rows if any(cell.strip() for cell in row))
         first = next(filled, [])

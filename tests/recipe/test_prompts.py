@@ -38,6 +38,7 @@ def test_a_legacy_encoding_is_refused_and_not_guessed(read):
         ("p.json", json.dumps({"prompts": ["a,\nb", "😀"]})),
         ("p.json", '{"text": "a,\\nb"}\n{"text": "😀"}\n'),
         ("p.csv", 'id,Prompt\r\n1,"a,\r\nb"\r\n2,😀\r\n,\r\n'),
+        ("p.csv", 'id, prompt\n1, "a,\nb"\n2, 😀\n'),
         ("p.CSV", 'text;id\n"a,\nb";1\n😀;2\n'),
         ("p.tsv", 'id\ttext\n1\t"a,\nb"\n2\t😀\n'),
     ],
