@@ -3,6 +3,7 @@
 import atexit
 import gc
 import importlib.util
+import io
 import logging
 import os
 import signal
@@ -80,6 +81,8 @@ def _start_quickly() -> None:
 def main() -> None:
     if sys.argv[1:2] in (["convert"], ["fetch"], ["list"], ["plan"]):
         _start_quickly()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may not be able to show users' text
+        sys.stdout.reconfigure(errors="backslashreplace")
     progress = logging.StreamHandler()
     progress.setFormatter(_Redacting())
     logging.getLogger("enginesmith").addHandler(progress)

@@ -89,6 +89,11 @@ def test_a_machine_without_triton_refuses_before_building(tiny_model, tmp_path, 
 
 
 @pytest.mark.integration
+def test_prompts_are_shown_on_a_terminal_that_lacks_their_letters(tiny_model, tmp_path):
+    recipe = write_recipe(tmp_path, tiny_model, validate={"prompts": ["Grüße"]})
+    assert r"Gr\xfc\xdfe" in enginesmith("plan", recipe, env={"PYTHONIOENCODING": "ascii"}).stdout
+
+
 def test_init_replaces_nothing(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     enginesmith("init", "org/model", "-o", tmp_path / "pipe", expect=2)
