@@ -11,6 +11,7 @@ from enginesmith.errors import InputError, did_you_mean
 from enginesmith.machine import Target, ToolchainName
 from enginesmith.serving.runtime import OpenAIRuntime, TritonRuntime
 from enginesmith.serving.settings import ServingSettings
+from enginesmith.serving.trtllm_serve.runtime import TrtllmServeRuntime
 from enginesmith.toolchains.embedded.runtime import EmbeddedRuntime
 from enginesmith.toolchains.trtllm import runtimes as trtllm
 
@@ -25,6 +26,8 @@ class RuntimeEntry:
     """Takes the toolchain's version and the recipe's serving settings."""
     since: tuple[int, ...] = ()
     """The first version of the toolchain that has it."""
+    has_engine: bool = True
+    """False for a runtime of releases without an engine."""
 
 
 def _served(toolchain: ToolchainName, kind: type[TritonRuntime]) -> RuntimeEntry:
@@ -45,6 +48,12 @@ RUNTIMES = (
     ),
     _served("tensorrt_llm", TritonRuntime),
     _served("tensorrt_llm", OpenAIRuntime),
+    RuntimeEntry(
+        "tensorrt_llm",
+        "openai",
+        lambda _, s: TrtllmServeRuntime(s.chunked_context),
+        has_engine=False,
+    ),
 )
 
 
@@ -53,7 +62,7 @@ def offered_runtimes(target: Target) -> dict[str, RuntimeEntry]:
     return {
         entry.name: entry
         for entry in RUNTIMES
-        if entry.toolchain == target.toolchain
+        if (entry.toolchain, entry.has_engine) == (target.toolchain, target.has_engine)
         and (not entry.since or Version(target.version).release >= entry.since)
     }
 
@@ -62,9 +71,9 @@ def load_runtime(name: str, target: Target, serving: ServingSettings | None = No
     """Return the named runtime for a target, or refuse a name that the target does not have."""
     offered = offered_runtimes(target)
     if name not in offered:
+        whose = target.toolchain if target.has_engine else "The pytorch backend of tensorrt_llm"
         raise InputError(
-            f"{target.toolchain} {target.version} has no runtime '{name}'."
-            + did_you_mean(name, offered)
+            f"{whose} {target.version} has no runtime '{name}'." + did_you_mean(name, offered)
         )
     return offered[name].create(target.version, serving or ServingSettings())
 

@@ -21,6 +21,7 @@ from enginesmith.pipeline.stages.convert import Convert
 from enginesmith.pipeline.stages.download import Download
 from enginesmith.pipeline.stages.judge import Judge
 from enginesmith.pipeline.stages.lora import Lora
+from enginesmith.pipeline.stages.package import Package
 from enginesmith.pipeline.stages.runtime import RunRuntime
 from enginesmith.pipeline.start import plan_run
 from enginesmith.pipeline.summary import Failure, RunSummary, describe_release
@@ -39,9 +40,12 @@ def run_stages(plan: Plan, run: Tasks) -> None:
     """Run each stage as a task, on the results of the stages that it needs."""
     adapters = [run(Lora(plan, name)) for name in plan.adapters]
     sources = run(Download(plan))
-    checkpoint = run(Convert(plan), sources)
-    engine = run(Build(plan), checkpoint)
-    answers = [run(RunRuntime(plan, name), engine, *adapters) for name in plan.runtimes]
+    if plan.target.has_engine:
+        checkpoint = run(Convert(plan), sources)
+        model = run(Build(plan), checkpoint)
+    else:
+        model = run(Package(plan), sources)
+    answers = [run(RunRuntime(plan, name), model, *adapters) for name in plan.runtimes]
     checks = run(Judge(plan), *answers)
     if plan.recipe.benchmark:
         checks = run(Benchmark(plan), checks)

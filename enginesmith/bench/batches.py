@@ -1,6 +1,7 @@
 """Measures an engine by sending one full batch after another to a runtime."""
 
 import math
+from pathlib import Path
 from statistics import fmean
 
 from enginesmith.bench.dataset import NO_ADAPTER, Sample
@@ -11,20 +12,24 @@ from enginesmith.errors import StageError
 
 
 def measure_runtime(
-    runtime: Runtime, bundle: Bundle, samples: list[Sample], timeout_seconds: float
+    runtime: Runtime, bundle: Bundle, samples: list[Sample], workdir: Path, timeout_seconds: float
 ) -> Measurement:
+    """Time the samples in a runtime. Their task ids take the bundle's adapters in turn."""
+    adapters = list(bundle.adapters)
     requests = [
         Request(
             id=str(index),
             prompt_ids=tuple(sample.input_ids),
             max_new_tokens=sample.output_len,
-            adapter=None if sample.task_id == NO_ADAPTER else str(sample.task_id),
+            adapter=None
+            if sample.task_id == NO_ADAPTER
+            else adapters[sample.task_id % len(adapters)],
         )
         for index, sample in enumerate(samples)
     ]
     batches = _fill_batches(requests, runtime.limits(bundle.engine))
     warm_up = [request.model_copy(update={"id": f"warm-up {request.id}"}) for request in batches[0]]
-    recording = runtime.run(bundle, [warm_up, *batches], bundle.root, timeout_seconds)
+    recording = runtime.run(bundle, [warm_up, *batches], workdir, timeout_seconds)
     if recording.failure:
         raise StageError(f"The benchmark failed. {recording.failure}")
     answers = {answer.id: answer for answer in recording.answers}

@@ -29,7 +29,7 @@ class Measurement:
 class BenchResult(Value):
     format_version: int = 1
     tool: str
-    """gptManagerBenchmark, or the cpp runtime."""
+    """gptManagerBenchmark, or the cpp or openai runtime."""
     gpu: str
     dataset: str
     """A digest of the requests' lengths and of whether they use an adapter."""

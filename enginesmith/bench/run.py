@@ -23,7 +23,9 @@ def run_benchmark(
     """Raises StageError if any request fails. Inputs and logs stay in a folder under `workdir`."""
     from enginesmith.bench import gpt_manager
 
-    runtime, adapters = load_runtime("cpp", toolchain.target), list(bundle.adapters.values())
+    target, timeout = toolchain.target, settings.timeout_seconds
+    runtime = load_runtime(settings.runtime or ("cpp" if target.has_engine else "openai"), target)
+    adapters = list(bundle.adapters.values())
     limits = runtime.limits(bundle.engine)
     check_benchmark(settings, limits, has_adapters=bool(adapters))
     task_ids = settings.task_ids
@@ -31,17 +33,19 @@ def run_benchmark(
         task_ids = min(len(adapters), settings.requests)
     samples = make_dataset(settings, limits, bundle.engine.vocab_size, task_ids)
 
-    # The same engine, with task ids for adapter names: both tools read this layout.
-    staged = Bundle(_new_folder_in(workdir))
-    staged.engine_dir.symlink_to(bundle.engine_dir.resolve())
-    lay_out_adapters(adapters, task_ids, staged.root / "adapters")
-
     log.info("Benchmarking %d requests over %d task ids", len(samples), task_ids)
-    target, timeout = toolchain.target, settings.timeout_seconds
-    if target.toolchain == "tensorrt_llm" and (program := gpt_manager.find(target.version)):
-        measured = gpt_manager.measure(program, staged, samples, timeout)
+    folder = _new_folder_in(workdir)
+    if runtime.name == "openai":  # a server runs the release as it is
+        measured = measure_runtime(runtime, bundle, samples, folder, timeout)
     else:
-        measured = measure_runtime(runtime, staged, samples, timeout)
+        # The same engine, with task ids for adapter names: both tools read this layout.
+        staged = Bundle(folder)
+        staged.engine_dir.symlink_to(bundle.engine_dir.resolve())
+        lay_out_adapters(adapters, task_ids, folder / "adapters")
+        if target.toolchain == "tensorrt_llm" and (program := gpt_manager.find(target.version)):
+            measured = gpt_manager.measure(program, staged, samples, timeout)
+        else:
+            measured = measure_runtime(runtime, staged, samples, folder, timeout)
     output_tokens = sum(sample.output_len for sample in samples)
     return BenchResult(
         tool=measured.tool,

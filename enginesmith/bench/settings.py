@@ -1,6 +1,6 @@
 """The recipe's `benchmark` section."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -29,6 +29,9 @@ class BenchSettings(Section):
     Left out: one per adapter. 0: the base model alone.
     """
 
+    runtime: Literal["openai"] | None = None
+    """Measure through the endpoint of `serve`, as a release without an engine always is."""
+
     seed: int = Field(default=0, ge=0, strict=True)
     timeout_seconds: float = Field(default=1800, gt=0, le=LONGEST_WAIT_SECONDS)
 
@@ -37,5 +40,6 @@ class BenchSettings(Section):
 
     def identity(self) -> dict[str, Any]:
         """The fields that decide what is measured, for keys."""
-        measured = self.model_dump(exclude={"timeout_seconds", "max_slowdown_percent"})
+        unset = set() if self.runtime else {"runtime"}
+        measured = self.model_dump(exclude={"timeout_seconds", "max_slowdown_percent", *unset})
         return {**measured, "version": BENCH_VERSION}

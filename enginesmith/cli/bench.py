@@ -65,9 +65,7 @@ def bench(
         first = error.errors()[0]
         raise InputError(f"--{str(first['loc'][0]).replace('_', '-')}: {first['msg']}.") from None
     target, bundle = read_fetched(dest).target, Bundle(dest)
-    toolchain = load_toolchain(
-        ToolchainSettings(name=target.toolchain, version=target.version, gpu=target.gpu)
-    )
+    toolchain = load_toolchain(ToolchainSettings.of(target))
     toolchain.measure(bundle.engine.world_size, to_build=False)
     with contextlib.ExitStack() as stack:
         folder = workdir or Path(stack.enter_context(tempfile.TemporaryDirectory()))

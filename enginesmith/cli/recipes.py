@@ -88,7 +88,11 @@ def _describe(plan: dict[str, Any]) -> Iterator[str]:
     if plan["gpu_memory"]:
         yield from _describe_memory(plan["gpu_memory"], plan["limits"]["max_batch_size"])
     yield from _describe_prompts(plan["prompts"])
-    yield f"command: {shlex.join(plan['build_command'])}"
+    if config := plan["serve_config"]:
+        yield "trtllm-serve's configuration:"
+        yield from (f"  {name}: {json.dumps(value)}" for name, value in config.items())
+    else:
+        yield f"command: {shlex.join(plan['build_command'])}"
     yield from (f"warning: {warning}" for warning in plan["warnings"])
 
 

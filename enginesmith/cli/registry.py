@@ -67,6 +67,7 @@ def show(
     as_json: JsonOption = False,
 ) -> None:
     """Show where a release came from and what it cost, or how two differ."""
+    from enginesmith.cli.comparison import behaviour_text, compare_behaviour
     from enginesmith.registry import views
     from enginesmith.registry.selection import select_one
 
@@ -78,8 +79,11 @@ def show(
         _print(as_json, shown, views.provenance_text(shown))
         return
     catalog, second = select_one(registry, other, gpu, toolchain_version, backend)
-    compared = views.comparison(manifest, registry.manifest(catalog.name, second.id))
-    _print(as_json, compared, views.comparison_text(compared))
+    newer = registry.manifest(catalog.name, second.id)
+    compared = views.comparison(manifest, newer) | compare_behaviour(
+        registry.backend, manifest, newer
+    )
+    _print(as_json, compared, [*views.comparison_text(compared), *behaviour_text(compared)])
 
 
 @app.command()

@@ -21,7 +21,7 @@ from enginesmith.toolchains.trtllm.command import table_differences
 from enginesmith.toolchains.trtllm.environment import known_pythons, probe
 from enginesmith.toolchains.trtllm.launch import mpi_prefix
 from enginesmith.toolchains.trtllm.native import compile_command
-from enginesmith.toolchains.trtllm.versions import series_of, supported_version
+from enginesmith.toolchains.trtllm.versions import builds_engines, series_of, supported_version
 
 
 def examine_machine(store: str | None = None) -> list[CheckResult]:
@@ -71,9 +71,13 @@ def _tensorrt_llm() -> Iterator[CheckResult]:
 def _one_version(version: str) -> Iterator[CheckResult]:
     subject = f"tensorrt_llm {version}"
     try:
-        installed = probe(supported_version(version))
+        installed = probe(supported_version(version) if builds_engines(version) else version)
     except InputError as error:
         yield missing(subject, error)
+        return
+    if not builds_engines(version):
+        detail = f"{installed.python}; {_describe_gpus(installed.gpus)}; only `backend: pytorch`"
+        yield CheckResult(subject=subject, status="ok", detail=detail)
         return
     runtimes = "python, cpp" + (", pytorch" if series_of(version) >= (1, 0) else "")
     yield CheckResult(

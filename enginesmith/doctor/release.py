@@ -5,7 +5,7 @@ from pathlib import Path
 
 from enginesmith.doctor.machine import check_triton, require
 from enginesmith.doctor.results import CheckResult, attempt, missing
-from enginesmith.engine.info import read_engine
+from enginesmith.engine.runtime import Bundle
 from enginesmith.errors import InputError
 from enginesmith.machine import installed_version, local_cpu_levels, local_gpus
 from enginesmith.registry.manifest import TRITON_FOLDER, Manifest, read_fetched
@@ -21,7 +21,7 @@ def examine_release(dest: Path) -> list[CheckResult]:
     if toolchain == "torch":
         findings = list(_torch(manifest))
     else:
-        findings = list(_tensorrt_llm(manifest, read_engine(dest / "engine").world_size))
+        findings = list(_tensorrt_llm(manifest, Bundle(dest).engine.world_size))
     if (dest / TRITON_FOLDER).is_dir():
         triton = check_triton("triton", toolchain)
         # The engine can still be loaded by other runtimes.
@@ -66,9 +66,10 @@ def _tensorrt_llm(manifest: Manifest, ranks: int) -> Iterator[CheckResult]:
     yield _compare("device", target.gpu, ", ".join(dict.fromkeys(used)))
     yield _compare("GPUs for its ranks", ranks, len(used))
     yield _compare("tensorrt_llm", target.version, installed.version)
-    yield _compare("TensorRT", built.get("tensorrt"), installed.tensorrt)
-    for name, digest in installed.libraries.items():
-        yield _compare(name, built.get("libraries", {}).get(name), digest)
+    if target.has_engine:
+        yield _compare("TensorRT", built.get("tensorrt"), installed.tensorrt)
+        for name, digest in installed.libraries.items():
+            yield _compare(name, built.get("libraries", {}).get(name), digest)
     yield _compare("CUDA", built.get("cuda"), installed.cuda, binding=False)
     yield _compare("driver", built.get("driver"), installed.driver, binding=False)
     if ranks > 1:

@@ -8,7 +8,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from enginesmith.engine.info import EngineInfo, Limits, read_engine
+from enginesmith.files import read_json
 from enginesmith.values import Value
+
+# What a release without an engine holds in its place.
+WEIGHTS_FOLDER, SERVE_FOLDER, SERVE_INFO_FILE = "model", "trtllm-serve", "info.json"
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,20 @@ class Bundle:
         return self.root / "engine"
 
     @property
+    def has_engine(self) -> bool:
+        return not self.serve_dir.is_dir()
+
+    @property
+    def weights_dir(self) -> Path:
+        """The original weights, in a release without an engine."""
+        return self.root / WEIGHTS_FOLDER
+
+    @property
+    def serve_dir(self) -> Path:
+        """trtllm-serve's configuration, in a release without an engine."""
+        return self.root / SERVE_FOLDER
+
+    @property
     def tokenizer_dir(self) -> Path:
         """Also holds the model's config.json, even where there is no tokenizer."""
         return self.root / "tokenizer"
@@ -32,6 +50,13 @@ class Bundle:
     def draft_dir(self) -> Path | None:
         """The draft model's engine."""
         return self.root / "draft" if (self.root / "draft").is_dir() else None
+
+    @property
+    def model_folders(self) -> dict[str, Path]:
+        """Its engine and any draft, or its weights and their configuration, by folder name."""
+        if not self.has_engine:
+            return {WEIGHTS_FOLDER: self.weights_dir, SERVE_FOLDER: self.serve_dir}
+        return {"engine": self.engine_dir} | ({"draft": self.draft_dir} if self.draft_dir else {})
 
     @property
     def triton_template_dir(self) -> Path:
@@ -45,7 +70,10 @@ class Bundle:
 
     @cached_property
     def engine(self) -> EngineInfo:
-        return read_engine(self.engine_dir)
+        """The engine's dtype, layout and limits, or those of the weights that stand for one."""
+        if self.has_engine:
+            return read_engine(self.engine_dir)
+        return EngineInfo.model_validate(read_json(self.serve_dir / SERVE_INFO_FILE))
 
 
 class Message(Value):

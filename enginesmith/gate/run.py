@@ -196,7 +196,8 @@ def _report(
     if quantization := next((group.quantization for group in groups if group.quantization), None):
         notes.append(quantization.describe())
         precision = precision.unpacked() if quantization.loss else precision
-    parts = [f"{engine.toolchain} {engine.version}", engine.dtype, engine.quantization]
+    backend = None if job.bundle.has_engine else "pytorch backend"
+    parts = [f"{engine.toolchain} {engine.version}", backend, engine.dtype, engine.quantization]
     return Report(
         title=job.title,
         verdict=verdict,

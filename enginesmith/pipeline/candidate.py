@@ -9,11 +9,12 @@ from typing import Any, Self
 from enginesmith.engine.runtime import Bundle
 from enginesmith.gate.job import GateJob
 from enginesmith.hashing import key_of
-from enginesmith.pipeline.bundle import assemble_bundle
+from enginesmith.pipeline.bundle import link_folders
 from enginesmith.pipeline.context import Context
 from enginesmith.pipeline.plan import Plan
 from enginesmith.pipeline.provenance import describe_source
 from enginesmith.pipeline.stage import Inputs, Records, stage_key
+from enginesmith.pipeline.stages.build import engine_key
 from enginesmith.pipeline.stages.convert import checkpoint_key
 from enginesmith.pipeline.stages.download import original_files
 from enginesmith.pipeline.stages.lora import Lora
@@ -24,7 +25,7 @@ from enginesmith.store import Made, Record, Store
 def candidate_folders(plan: Plan) -> list[str]:
     """Return the folders of a release that a runtime reads. Each is also its record's role."""
     adapters = [f"adapters/{name}" for name in plan.adapters]
-    return [*(part.folder for part in plan.parts), *adapters, "tokenizer"]
+    return [*(folder for part in plan.parts for folder in part.folders), *adapters, "tokenizer"]
 
 
 @dataclass(frozen=True)
@@ -61,13 +62,7 @@ class Candidate:
         """Yield the files, laid out like a fetched release."""
         folders = {name: store.materialize(record) for name, record in self.parts.items()}
         with store.scratch() as root:
-            bundle = assemble_bundle(
-                root,
-                engine=folders["engine"],
-                tokenizer=folders["tokenizer"],
-                adapters={name: folders[f"adapters/{name}"] for name in self.plan.adapters},
-                draft=folders.get("draft"),
-            )
+            bundle = link_folders(root, folders)
             if template := self.records.get(TRITON_TEMPLATE_FOLDER):
                 bundle.triton_template_dir.symlink_to(store.materialize(template))
             yield bundle
@@ -93,7 +88,7 @@ class Candidate:
                 workdir=stack.enter_context(store.scratch()),
                 digests=self.digests | {"serving": stage_key({"serving": plan.serving})},
                 sources={name: describe_source(s.provenance) for name, s in plan.sources.items()}
-                | {"engine key": records["engine"].key},
+                | {"engine key": engine_key(plan.model)},
                 checkpoint=(lambda: store.materialize(checkpoint)) if checkpoint else None,
                 draft_tokenizer=store.materialize(draft_tokenizer) if draft_tokenizer else None,
                 reproduce=context.options.reproduce,

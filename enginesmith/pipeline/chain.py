@@ -8,6 +8,7 @@ from enginesmith.pipeline.stages.convert import Convert, checkpoint_key
 from enginesmith.pipeline.stages.download import Download
 from enginesmith.pipeline.stages.judge import Judge
 from enginesmith.pipeline.stages.lora import Lora
+from enginesmith.pipeline.stages.package import Package
 from enginesmith.pipeline.stages.runtime import RunRuntime
 
 
@@ -16,8 +17,7 @@ def stages_of(plan: Plan) -> list[Stage]:
     return [
         *(Lora(plan, name) for name in plan.adapters),
         Download(plan),
-        Convert(plan),
-        Build(plan),
+        *([Convert(plan), Build(plan)] if plan.target.has_engine else [Package(plan)]),
         *(RunRuntime(plan, name) for name in plan.runtimes),
         Judge(plan),
         *([Benchmark(plan)] if plan.recipe.benchmark else []),

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from enginesmith.engine.info import EngineInfo
-from enginesmith.engine.runtime import Runtime
+from enginesmith.engine.runtime import SERVE_FOLDER, WEIGHTS_FOLDER, Runtime
 from enginesmith.machine import Target
 from enginesmith.recipe import Recipe
 from enginesmith.runtimes import load_runtime
@@ -37,8 +37,15 @@ class Part(Value):
 
     @property
     def folder(self) -> str:
-        """Its engine's folder in a release, which is also that output's role."""
+        """The folder of a release that states its limits, which is also that output's role."""
+        if not self.target.has_engine:
+            return SERVE_FOLDER
         return "draft" if self.request.is_draft else "engine"
+
+    @property
+    def folders(self) -> list[str]:
+        """Every folder of a release that running it takes, besides the tokenizer and adapters."""
+        return [self.folder] if self.target.has_engine else [WEIGHTS_FOLDER, self.folder]
 
     @property
     def converted_by_toolchain(self) -> bool:
@@ -93,7 +100,7 @@ class Plan(Value):
     runtimes: tuple[str, ...]
     suite: dict[str, Any]
     serving: dict[str, Any] | None
-    """None where Triton is not validated."""
+    """What decides Triton's repository, or trtllm-serve's configuration. None without either."""
     warnings: tuple[str, ...]
 
     @property
@@ -107,8 +114,7 @@ class Plan(Value):
     @property
     def toolchain(self) -> ToolchainSettings:
         """The toolchain's settings, with nothing left to a worker's defaults."""
-        target = self.target
-        return ToolchainSettings(name=target.toolchain, version=target.version, gpu=target.gpu)
+        return ToolchainSettings.of(self.target)
 
     @property
     def parts(self) -> list[Part]:

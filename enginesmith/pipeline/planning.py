@@ -19,10 +19,11 @@ from enginesmith.pipeline.plan import Part, Plan, name_sources
 from enginesmith.pipeline.preflight import check_local_weights, check_tokenizer
 from enginesmith.recipe import Recipe, load_recipe
 from enginesmith.recipe.loading import check_without_model
-from enginesmith.runtimes import drop_doubted, load_runtime
+from enginesmith.runtimes import drop_doubted, load_runtime, offered_runtimes
 from enginesmith.serving.digest import code_digest
 from enginesmith.serving.drafts import check_vocabularies
 from enginesmith.serving.settings import check_serving
+from enginesmith.serving.trtllm_serve.config import plan_config
 from enginesmith.sources.companions import adapter_tokenizer_warnings, missing_tokenizer_warnings
 from enginesmith.sources.files import SourceFiles
 from enginesmith.sources.locations import Reference
@@ -70,7 +71,7 @@ def _toolchain(settings: ToolchainSettings) -> Toolchain:
     """The recipe's toolchain or, where that is a mistake, one to check the rest against."""
     with checking():
         return load_toolchain(settings)
-    newest = {"version": "{}.{}".format(*NEWEST), "gpu": settings.gpu}
+    newest = {"version": "{}.{}".format(*NEWEST), "gpu": settings.gpu, "backend": settings.backend}
     other = newest if settings.name == "tensorrt_llm" else {}
     return load_toolchain(ToolchainSettings(name=settings.name, **other))
 
@@ -110,9 +111,8 @@ class _Planner:
 
             with checking():
                 check_benchmark(recipe.benchmark, model.engine.limits, lora is not None)
-        serves = any(runtime.serves_repository for runtime in runtimes.values())
-        serving = self._serving(model, has_tokenizer) if serves else None
-        if not serves and (recipe.serving.changed() or recipe.serving.notes):
+        serving = self._serving(model, [*runtimes.values()], has_tokenizer)
+        if serving is None and (recipe.serving.changed() or recipe.serving.notes):
             self.warnings.append(
                 "serving has no effect, because the release gets no Triton repository. Add triton "
                 "to validate.runtimes."
@@ -146,7 +146,9 @@ class _Planner:
 
     def _runtimes(self) -> dict[str, Runtime]:
         # Only Triton speculates, so only it can show that a draft does no harm.
-        names = (*self.recipe.gate.runtimes, *(["triton"] if self.recipe.draft else []))
+        offered = offered_runtimes(self.toolchain.target)
+        speculates = self.recipe.draft and "triton" in offered
+        names = (*self.recipe.gate.runtimes, *(["triton"] if speculates else []))
         runtimes = {}
         for name in names:
             with checking("validate.runtimes: "):
@@ -162,7 +164,8 @@ class _Planner:
                 "validate.runtimes: pytorch runs the original weights, which lack the merged "
                 "adapters. Remove pytorch, or `merge`."
             )
-        return runtimes or {"cpp": load_runtime("cpp", self.toolchain.target)}
+        fallback = "cpp" if "cpp" in offered else "openai"
+        return runtimes or {fallback: load_runtime(fallback, self.toolchain.target)}
 
     def _check_gate(self, model: Part, runtimes: list[Runtime], has_tokenizer: bool) -> None:
         engine = model.expected_engine
@@ -208,6 +211,7 @@ class _Planner:
             pp_size=recipe.pp_size,
             flags=recipe.build,
             lora=lora,
+            merges_adapters=any(adapter.merge for adapter in recipe.adapters.values()),
             quantization=recipe.quantization,
             draft_tokens=recipe.draft.tokens if recipe.draft else 0,
         )
@@ -274,8 +278,21 @@ class _Planner:
             target=self.toolchain.target,
         )
 
-    def _serving(self, model: Part, has_tokenizer: bool) -> dict[str, Any]:
+    def _serving(
+        self, model: Part, runtimes: list[Runtime], has_tokenizer: bool
+    ) -> dict[str, Any] | None:
         recipe = self.recipe
+        if not model.target.has_engine:
+            self.warnings += recipe.serving.notes
+            return plan_config(
+                recipe.serving,
+                model.expected_engine,
+                model.engine.flags,
+                adapters=len(recipe.adapters),
+                has_tokenizer=has_tokenizer,
+            )
+        if not any(runtime.serves_repository for runtime in runtimes):
+            return None
         self.warnings += check_serving(
             recipe.serving,
             model.request,

@@ -46,8 +46,11 @@ def preview(context: Context) -> dict[str, Any]:
         "reasons": {name: reasons[name] for name, state in stages.items() if state == "run"},
         "warnings": [*([f"A build would fail. {obstacle}"] if obstacle else []), *plan.warnings],
         "build_command": list(plan.model.engine.command),
+        "serve_config": None if plan.target.has_engine else plan.serving,
         "limits": plan.model.engine.limits.model_dump(),
-        "estimates": {stage: needs.model_dump() for stage, needs in estimates.items()},
+        "estimates": {
+            stage: needs.model_dump() for stage, needs in estimates.items() if stage in stages
+        },
         "gpu_memory": _gpu_memory(plan),
         "prompts": _prompts(plan),
     }

@@ -61,15 +61,19 @@ def validate_folder(
 ) -> Report:
     """`folder` is an engine, or a fetched release whose own files are then the ones that run."""
     release = Bundle(folder) if (folder / "manifest.json").is_file() else None
-    engine_dir = release.engine_dir if release else folder
     shipped = release.adapters if release else {}
-    engine = read_engine(engine_dir)
+    engine = release.engine if release else read_engine(folder)
     if checkpoint:
         read_checkpoint_config(checkpoint)
     is_embedded = engine.toolchain == "torch"
-    toolchain = load_toolchain(
-        ToolchainSettings(name=engine.toolchain, version=None if is_embedded else engine.version)
+    chosen = ToolchainSettings(
+        name=engine.toolchain, version=None if is_embedded else engine.version
     )
+    if release and not release.has_engine:
+        chosen = chosen.model_copy(update={"backend": "pytorch"})
+        if "runtimes" not in settings.model_fields_set:
+            settings = settings.model_copy(update={"runtimes": ("openai",)})
+    toolchain = load_toolchain(chosen)
     runtimes = [load_runtime(name, toolchain.target) for name in settings.runtimes]
     doubts = [doubt for runtime in runtimes for doubt in runtime.doubts(engine)]
     if "runtimes" not in settings.model_fields_set:
@@ -94,10 +98,9 @@ def validate_folder(
         check_weight_files(model_dir)
         bundle = assemble_bundle(
             Path(scratch, "bundle"),
-            engine=engine_dir,
+            model=release.model_folders if release else {"engine": folder},
             tokenizer=release.tokenizer_dir if release else model_dir,
             adapters=packed | shipped,
-            draft=release.draft_dir if release else None,
         )
         # The repository that `serve` runs, with any edits, and not the template it came from.
         if release and (folder / TRITON_FOLDER).is_dir() and adapters.keys() <= shipped.keys():

@@ -84,7 +84,7 @@ class RunSummary(Value):
         """The state of each row. Stages that share a name give it their most telling state."""
         order: list[State] = ["failed", "ran", "skipped", "cached"]
         states: dict[str, State] = {}
-        for name in dict.fromkeys([*_ROWS, *(result.name for result in self.results)]):
+        for name in dict.fromkeys([*_ROWS[:-1], *(result.name for result in self.results), *_ROWS]):
             found = [result.state for result in self.results if result.name == name]
             states[name] = min(found, key=order.index, default="skipped")
         return states

@@ -99,6 +99,16 @@ class Recipe(Pinnable):
             return data
         return {key: v for key, v in data.items() if not (v is None and key in sections)}
 
+    @model_validator(mode="before")
+    @classmethod
+    def _runtime_without_an_engine(cls, data: Any) -> Any:
+        """The default runtimes load an engine, so a release without one has its own default."""
+        match data:
+            case {"toolchain": {"backend": "pytorch"}}:
+                if isinstance(gate := data.get("validate") or {}, dict):
+                    return {**data, "validate": {"runtimes": ["openai"]} | gate}
+        return data
+
     def without_adapters(self, names: Collection[str]) -> "Recipe":
         """A copy to check further after these adapters were refused, and without their flags."""
         if not names:

@@ -2,6 +2,7 @@
 
 import tempfile
 import time
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
@@ -14,29 +15,26 @@ from enginesmith.engine.runtime import Answer, Batch, Bundle, Recording, Request
 from enginesmith.errors import EnginesmithError, StageError
 from enginesmith.machine import ToolchainName
 from enginesmith.model.tokens import load_tokens
+from enginesmith.serving.front.backend import Backend
 from enginesmith.serving.installation import triton_version
 from enginesmith.serving.server import RequestRefused, Server, serve
 from enginesmith.serving.settings import ServingSettings
 
 Ask = Callable[[Request, float], Answer]
 """Takes a request and the seconds that it may take."""
+Connection = tuple[Ask, Callable[[], str | None]]
+"""How to ask a running server, and how to learn that it has failed."""
 
 _LOG_TAIL_CHARACTERS = 16 << 10
 
 
-class TritonRuntime(Runtime):
-    """Triton on the release's repository, asked on its own HTTP routes."""
+class ServedRuntime(Runtime):
+    """A server on the release's own files. It gets all the requests of a batch at once."""
 
-    name = "triton"
     takes_text = True
-    serves_repository = True
-    speculates = True
 
     def __init__(self, chunked_context: bool = False, toolchain: ToolchainName = "torch") -> None:
         self._chunked_context, self._toolchain = chunked_context, toolchain
-
-    def installed_version(self) -> str:
-        return triton_version(self._toolchain)
 
     def limits(self, engine: EngineInfo) -> Limits:
         return engine.request_limits(self._chunked_context)
@@ -48,22 +46,14 @@ class TritonRuntime(Runtime):
         answers: list[Answer] = []
         failure = seconds = None
         try:
-            end_ids = set(load_tokens(bundle.model_dir or bundle.tokenizer_dir).end_ids)
             with ExitStack() as stack:
                 threads = stack.enter_context(ThreadPoolExecutor(max([1, *map(len, batches)])))
-                repository = _template(bundle, stack)
-                server = stack.enter_context(
-                    serve(
-                        bundle.root, repository=repository, log=log, timeout_seconds=timeout_seconds
-                    )
-                )
-                log_probs = _gives_log_probs(server, timeout_seconds)
-                ask = self._connect(server, end_ids, log_probs, stack)
+                ask, why_failed = self._start(bundle, log, timeout_seconds, stack)
                 started = time.monotonic()
                 for batch in batches:
                     left = max(0.01, deadline - time.monotonic())
                     asked = [threads.submit(ask, request, left) for request in batch]
-                    answers.extend(_answer(server, future) for future in asked)
+                    answers.extend(_answer(future, why_failed) for future in asked)
                 seconds = time.monotonic() - started
         except EnginesmithError as error:
             failure = str(error)
@@ -76,6 +66,29 @@ class TritonRuntime(Runtime):
             seconds=seconds,
         )
 
+    @abstractmethod
+    def _start(self, bundle: Bundle, log: Path, seconds: float, stack: ExitStack) -> Connection:
+        """Start the server within `seconds`. It runs until `stack` closes."""
+
+
+class TritonRuntime(ServedRuntime):
+    """Triton on the release's repository, asked on its own HTTP routes."""
+
+    name = "triton"
+    serves_repository = True
+    speculates = True
+
+    def installed_version(self) -> str:
+        return triton_version(self._toolchain)
+
+    def _start(self, bundle: Bundle, log: Path, seconds: float, stack: ExitStack) -> Connection:
+        end_ids, repository = model_end_ids(bundle), _template(bundle, stack)
+        server = stack.enter_context(
+            serve(bundle.root, repository=repository, log=log, timeout_seconds=seconds)
+        )
+        log_probs = _gives_log_probs(server, seconds)
+        return self._connect(server, end_ids, log_probs, stack), server.failure
+
     def _connect(self, server: Server, end_ids: set[int], log_probs: bool, _: ExitStack) -> Ask:
         return partial(_ask, server, end_ids, log_probs)
 
@@ -87,13 +100,26 @@ class OpenAIRuntime(TritonRuntime):
     speculates = False
 
     def _connect(self, server: Server, end_ids: set[int], log_probs: bool, stack: ExitStack) -> Ask:
-        from enginesmith.engine.openai_client import OpenAIClient
-        from enginesmith.serving.front.server import serve_front
         from enginesmith.serving.front.triton import TritonBackend
 
-        endpoint = stack.enter_context(serve_front(server.release, TritonBackend(server)))
-        client = OpenAIClient(endpoint.url, endpoint.model, end_ids, use_proxy=False)
-        return partial(stack.enter_context(closing(client)).ask, log_probs=log_probs)
+        return ask_front(server.release, TritonBackend(server), end_ids, log_probs, stack)
+
+
+def ask_front(
+    release: Bundle, backend: Backend, end_ids: set[int], log_probs: bool, stack: ExitStack
+) -> Ask:
+    """Run the OpenAI front on a backend until `stack` closes, and return how to ask it."""
+    from enginesmith.engine.openai_client import OpenAIClient
+    from enginesmith.serving.front.server import serve_front
+
+    endpoint = stack.enter_context(serve_front(release, backend))
+    client = OpenAIClient(endpoint.url, endpoint.model, end_ids, use_proxy=False)
+    return partial(stack.enter_context(closing(client)).ask, log_probs=log_probs)
+
+
+def model_end_ids(bundle: Bundle) -> set[int]:
+    """Return the original model's end ids, at which a server must stop without being told."""
+    return set(load_tokens(bundle.model_dir or bundle.tokenizer_dir).end_ids)
 
 
 def _template(bundle: Bundle, stack: ExitStack) -> Path:
@@ -117,10 +143,10 @@ def _gives_log_probs(server: Server, timeout_seconds: float) -> bool:
     return "output_log_probs" in reply
 
 
-def _answer(server: Server, future: Future[Answer]) -> Answer:
+def _answer(future: Future[Answer], why_failed: Callable[[], str | None]) -> Answer:
     """Wait for an answer, but not on a server that can no longer give one."""
     while not wait([future], timeout=1).done:
-        if failure := server.failure():
+        if failure := why_failed():
             raise StageError(failure)
     return future.result()
 

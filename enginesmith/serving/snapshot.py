@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from enginesmith.engine.runtime import Bundle
+from enginesmith.engine.runtime import SERVE_FOLDER, WEIGHTS_FOLDER, Bundle
 from enginesmith.errors import InputError
 from enginesmith.registry.manifest import MANIFEST_FILE, TRITON_FOLDER, TRITON_TEMPLATE_FOLDER
 
@@ -15,6 +15,8 @@ _OPEN_FILES = 65536  # the usual 1024 are too few for a few hundred adapters
 _SERVED_FOLDERS = (
     "engine",
     "draft",
+    WEIGHTS_FOLDER,
+    SERVE_FOLDER,
     "adapters",
     "tokenizer",
     TRITON_FOLDER,
@@ -53,10 +55,11 @@ def _link_release(root: Path, out: Path, held: ExitStack) -> bool:
         return descriptor
 
     def is_same_release() -> bool:
-        return os.path.samestat(os.fstat(engine_dir), (root / "engine").stat())
+        return os.path.samestat(os.fstat(held_folder), folder.stat())
 
     out.mkdir()
-    engine_dir = hold(root / "engine")
+    folder = root / ("engine" if Bundle(root).has_engine else SERVE_FOLDER)
+    held_folder = hold(folder)
     try:
         for path in _served_files(root):
             link = out / path.relative_to(root)

@@ -9,6 +9,10 @@ def load_toolchain(settings: ToolchainSettings) -> Toolchain:
         from enginesmith.toolchains.embedded.toolchain import EmbeddedToolchain
 
         return EmbeddedToolchain(settings)
+    if settings.backend == "pytorch":
+        from enginesmith.toolchains.engineless.toolchain import EnginelessToolchain
+
+        return EnginelessToolchain(settings)
     from enginesmith.toolchains.trtllm.toolchain import TrtllmToolchain
 
     return TrtllmToolchain(settings)

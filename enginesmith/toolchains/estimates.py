@@ -61,6 +61,7 @@ def estimate(request: EngineRequest, plan: EnginePlan) -> dict[str, Estimate]:
 
     return {
         "download": needs(source, GIB // 2, 600, 0),
+        "package": needs(source, GIB // 2, 600, 0),
         # Our converter streams tensor by tensor; TensorRT-LLM's loads the whole model.
         "convert": needs(checkpoint, 2 * GIB + source + rank, _CALIBRATION_PACE, 1)
         if vendor_converts

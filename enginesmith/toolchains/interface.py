@@ -1,4 +1,4 @@
-"""The one interface of both toolchains."""
+"""The one interface of every toolchain."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -22,6 +22,7 @@ class EngineRequest(Value):
     """The recipe's `build`, as written."""
     lora: LoraCapacity | None = None
     """What the recipe's unmerged adapters need, together."""
+    merges_adapters: bool = False
     quantization: Quantization | None = None
     draft_tokens: int = 0
     """Above zero, this engine checks that many tokens of a draft at a time."""
@@ -33,7 +34,7 @@ class EnginePlan(Value):
     """Resolved as the builder would, and only those that touch the engine: its key holds them."""
     limits: Limits
     command: tuple[str, ...]
-    """With CHECKPOINT_DIR and ENGINE_DIR standing for those folders."""
+    """With CHECKPOINT_DIR and ENGINE_DIR standing for those folders. Empty if nothing is built."""
     warnings: tuple[str, ...] = ()
 
 
@@ -73,9 +74,9 @@ class Toolchain(ABC):
     def measure(self, gpus_needed: int = 1, *, to_build: bool = True) -> dict[str, Any]:
         """This worker's hardware and versions, for the manifest. Refuses a mismatch."""
 
-    @abstractmethod
     def build(self, job: BuildJob) -> None:
         """Fill `job.out` with a complete engine."""
+        raise InputError(f"{self.target} builds no engine.")
 
     def convert(self, job: ConvertJob) -> None:
         """Make a checkpoint that our converter cannot: quantized, or another architecture."""

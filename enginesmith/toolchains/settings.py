@@ -1,10 +1,10 @@
 """The recipe's `toolchain` and `quantization` sections."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from enginesmith.machine import ToolchainName
+from enginesmith.machine import BackendName, Target, ToolchainName
 from enginesmith.values import Count, Section
 
 MAX_CALIBRATION_PROMPTS = 100_000
@@ -23,6 +23,20 @@ class ToolchainSettings(Section):
     """Exact. Required for tensorrt_llm; for torch, the installed one by default."""
     gpu: Annotated[str, Field(max_length=200)] | None = None
     """Such as A100-80GB. Left out, torch builds for this machine's CPU."""
+    backend: BackendName | None = None
+    """Of tensorrt_llm. Left out, it is tensorrt, which builds an engine; pytorch builds none."""
+
+    @classmethod
+    def of(cls, target: Target) -> Self:
+        """Return the settings that give exactly this target."""
+        return cls(name=target.toolchain, **target.model_dump(exclude={"toolchain"}))
+
+    @field_validator("backend")
+    @classmethod
+    def _only_of_tensorrt_llm(cls, backend: Any, info: ValidationInfo) -> Any:
+        if backend and info.data.get("name") == "torch":
+            raise ValueError("only tensorrt_llm has backends. Add `name: tensorrt_llm`")
+        return backend
 
     @model_validator(mode="before")
     @classmethod

@@ -17,7 +17,7 @@ class Benchmark(Stage):
 
     name = "benchmark"
     step = "validate"
-    reads = ("build", "lora")
+    reads = ("build", "package", "lora")
     decides_release = True
 
     @property

@@ -20,6 +20,7 @@ _TIMED = {
     "tokenizer": "download",
     "checkpoint": "convert",
     "engine": "build",
+    "weights": "package",
     "adapter": "lora",
     "validation": "validate",
     "benchmark": "benchmark",

@@ -83,11 +83,11 @@ def _new_release(context: Context, records: Records) -> Manifest:
     parts[""] = store.produce("report", key, render, name=plan.name)[0]
     if plan.licenses:
         parts["licenses"] = records["licenses"]
-    if plan.serving:
+    if TRITON_TEMPLATE_FOLDER in records:
         parts[TRITON_TEMPLATE_FOLDER] = records[TRITON_TEMPLATE_FOLDER]
     if prompts := plan.model.calibration:  # `ship` needs them, and a release's readers do not
         store.put("calibration", checkpoint_key(plan.model), None, Made(meta={"prompts": prompts}))
-    engine = parts["engine"].meta
+    engine = parts[plan.model.folder].meta
     details = Details(
         target=plan.target,
         keys=keys_of(plan) | {"validation": validation.key},
@@ -98,7 +98,7 @@ def _new_release(context: Context, records: Records) -> Manifest:
         tokens=validation.meta["tokens"],
         adapters={name: {"key": parts[f"adapters/{name}"].key} for name in plan.adapters},
         shipped=plan.shipped,
-        environment=engine["environment"],
+        environment=engine.get("environment") or validation.meta["summary"]["environment"],
         validation=validation.meta["summary"],
         benchmark=benchmark,
         timings=timings,

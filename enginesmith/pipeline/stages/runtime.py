@@ -24,7 +24,7 @@ class RunRuntime(Stage):
 
     name = "validate"
     step = "validate"
-    reads = ("download", "convert", "build", "lora")
+    reads = ("download", "convert", "build", "package", "lora")
 
     @property
     def label(self) -> str:

@@ -61,6 +61,7 @@ class Backend(ABC):
     max_seq_len: int
     vocab_size: int
     takes_penalties: bool
+    takes_seed = True
 
     @abstractmethod
     def generate(self, generation: Generation) -> AsyncGenerator[Step, None]:

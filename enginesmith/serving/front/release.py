@@ -99,8 +99,11 @@ class Release:
     def _check_options(self, body: Body) -> None:
         for name in ("presence_penalty", "frequency_penalty"):
             if getattr(body, name) and not self.backend.takes_penalties:
-                message = f"This release's engine does not support '{name}'. Leave it out."
+                message = f"This release does not support '{name}'. Leave it out."
                 raise ApiError(message, name, code="unsupported_parameter")
+        if body.seed is not None and not (body.is_greedy or self.backend.takes_seed):
+            message = "This release cannot repeat a sampled answer. Leave 'seed' out."
+            raise ApiError(message, "seed", code="unsupported_parameter")
         if body.stop and not self._tokenizer:
             raise ApiError("This model has no tokenizer. Use 'stop_token_ids'.", "stop")
         self._check_ids(body.stop_token_ids, "stop_token_ids")

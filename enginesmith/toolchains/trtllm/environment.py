@@ -15,7 +15,7 @@ from enginesmith.machine import Gpu, installed_version
 from enginesmith.processes import run_process
 from enginesmith.settings import load_settings
 from enginesmith.toolchains.trtllm.explanations import last_lines
-from enginesmith.toolchains.trtllm.versions import exact_version
+from enginesmith.toolchains.trtllm.versions import builds_engines, exact_version
 from enginesmith.values import Value
 
 SCRIPTS = Path(__file__).with_name("scripts")
@@ -32,7 +32,8 @@ class BuilderFlag(Value):
 class Installation(Value):
     python: Path
     version: str
-    tensorrt: str
+    tensorrt: str | None
+    """None in a version that builds no engines, which also has no `libraries` or `flags`."""
     cuda: str
     driver: str
     gpus: tuple[Gpu, ...]
@@ -127,7 +128,8 @@ def _probe(python: Path, visible_devices: str | None) -> Installation:
         Gpu(gpu_name(name, memory), name, memory, sm, found["driver"])
         for name, memory, sm in found["gpus"]
     ]
-    libraries = [Path(found["package_dir"], "libs", name) for name in LIBRARIES]
+    names = LIBRARIES if builds_engines(exact_version(found["version"])) else ()
+    libraries = [Path(found["package_dir"], "libs", name) for name in names]
     if missing := [str(path) for path in libraries if not path.exists()]:
         raise InputError(f"The TensorRT-LLM of {python} lacks {missing[0]}. Install it again.")
     return Installation.model_validate(

@@ -1,7 +1,7 @@
 """TensorRT-LLM behind the toolchain interface."""
 
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 from enginesmith.engine.info import Limits
 from enginesmith.errors import InputError
@@ -32,34 +32,16 @@ _UNDECLARED = "any GPU"
 """Enough to run an engine that already exists, but not to plan one."""
 
 
-class TrtllmToolchain(Toolchain):
-    def __init__(self, settings: ToolchainSettings) -> None:
-        version = supported_version(settings.version)
-        gpu = settings.gpu or _UNDECLARED
+class TrtllmWorker(Toolchain):
+    """What both of TensorRT-LLM's backends ask of a worker: one version, and one kind of GPU."""
+
+    def __init__(
+        self, version: str, gpu: str | None, backend: Literal["pytorch"] | None = None
+    ) -> None:
+        gpu = gpu or _UNDECLARED
         with suppress(InputError):  # `plan` reports it, together with the other mistakes
             gpu = find_gpu(gpu).name
-        self.target = Target(toolchain="tensorrt_llm", version=version, gpu=gpu)
-        self._series = series_of(version)
-
-    def plan(self, request: EngineRequest) -> EnginePlan:
-        with all_mistakes():
-            gpu, warnings = self._gpu(), []
-            with checking():
-                check_layout(request.model, request.tp_size, request.pp_size)
-            resolution = resolve(request, self._series)
-            reserved = resolution.given.get("lora_target_modules", ())
-            warnings += resolution.notes
-            with checking():
-                warnings += check_architecture(request, self._series)
-            warnings += window_notes(request.model, resolution.flags["max_seq_len"])
-            warnings += lora_warnings(request, reserved, self._series)
-            warnings += check(request, resolution, self._series, gpu)
-        return EnginePlan(
-            flags=resolution.flags,
-            limits=Limits.model_validate(resolution.flags),
-            command=build_command(resolution, self._series, request.dtype),
-            warnings=tuple(warnings),
-        )
+        self.target = Target(toolchain="tensorrt_llm", version=version, gpu=gpu, backend=backend)
 
     def measure(self, gpus_needed: int = 1, *, to_build: bool = True) -> dict[str, Any]:
         installed = self._installation(gpus_needed)
@@ -77,13 +59,6 @@ class TrtllmToolchain(Toolchain):
             "tensorrt_llm": installed.version,
             "libraries": installed.libraries,
         }
-
-    def convert(self, job: ConvertJob) -> None:
-        convert_model(job, self._installation(1).python)
-
-    def build(self, job: BuildJob) -> None:
-        ranks = job.request.tp_size * job.request.pp_size
-        build_engine(job, self._installation(1, may_use=ranks))
 
     def _gpu(self) -> GpuKind | None:
         if self.target.gpu == _UNDECLARED:
@@ -108,3 +83,38 @@ class TrtllmToolchain(Toolchain):
                     "it. Use another worker, or change the recipe's toolchain.gpu."
                 )
         return installed
+
+
+class TrtllmToolchain(TrtllmWorker):
+    """Builds engines with trtllm-build."""
+
+    def __init__(self, settings: ToolchainSettings) -> None:
+        super().__init__(supported_version(settings.version), settings.gpu)
+        self._series = series_of(self.target.version)
+
+    def plan(self, request: EngineRequest) -> EnginePlan:
+        with all_mistakes():
+            gpu, warnings = self._gpu(), []
+            with checking():
+                check_layout(request.model, request.tp_size, request.pp_size)
+            resolution = resolve(request, self._series)
+            reserved = resolution.given.get("lora_target_modules", ())
+            warnings += resolution.notes
+            with checking():
+                warnings += check_architecture(request, self._series)
+            warnings += window_notes(request.model, resolution.flags["max_seq_len"])
+            warnings += lora_warnings(request, reserved, self._series)
+            warnings += check(request, resolution, self._series, gpu)
+        return EnginePlan(
+            flags=resolution.flags,
+            limits=Limits.model_validate(resolution.flags),
+            command=build_command(resolution, self._series, request.dtype),
+            warnings=tuple(warnings),
+        )
+
+    def convert(self, job: ConvertJob) -> None:
+        convert_model(job, self._installation(1).python)
+
+    def build(self, job: BuildJob) -> None:
+        ranks = job.request.tp_size * job.request.pp_size
+        build_engine(job, self._installation(1, may_use=ranks))

@@ -26,6 +26,11 @@ def series_of(version: str) -> Series:
     return parsed.major, parsed.minor
 
 
+def builds_engines(version: str) -> bool:
+    """Return whether this version still has trtllm-build."""
+    return series_of(version) <= NEWEST
+
+
 def supported_version(written: str | None) -> str:
     if written is None:
         raise InputError(
@@ -34,10 +39,11 @@ def supported_version(written: str | None) -> str:
         )
     version = exact_version(written)
     series = series_of(version)
-    if series > NEWEST:
+    if not builds_engines(version):
         raise InputError(
             f"TensorRT-LLM {version} cannot build engines: 1.3 removed trtllm-build and runs "
-            f"Hugging Face weights directly. Use a version from {_RANGE}, such as 1.2.1."
+            "Hugging Face weights directly. Add `backend: pytorch` under `toolchain` for a release "
+            f"without an engine, or use a version from {_RANGE}, such as 1.2.1."
         )
     if series < OLDEST or _LAST_BEFORE_1_0 < series < (1, 0):
         raise InputError(

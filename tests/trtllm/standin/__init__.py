@@ -1,4 +1,4 @@
-"""A strict stand-in for TensorRT-LLM 0.16 and 1.2, installed in a virtual environment of its own.
+"""A strict stand-in for TensorRT-LLM 0.16, 1.2 and 1.3, in a virtual environment of its own.
 
 It rejects what the chosen version lacks, copies its documented quirks and defects, and really
 computes, with NumPy, from the checkpoint and the LoRA arrays. It shares no code with enginesmith.
@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy
+import yaml
 
 HERE = Path(__file__).parent
 BOARDS = {
@@ -45,16 +46,17 @@ class Worker:
         }
 
     def calls(self, what):
-        """What was asked of `build`, `convert`, `load`, `generate` or `enqueue`, oldest first."""
+        """What was asked of `build`, `convert`, `load`, `serve` and so on, oldest first."""
         path = self.root / "calls.jsonl"
         rows = map(json.loads, path.read_text().splitlines()) if path.exists() else []
         return [row for row in rows if row["what"] == what]
 
     def configure(self, **settings):
-        """See `SETTINGS` in site/standin.py."""
+        """See `read_settings` in site/standin.py."""
         path = self.root / "standin.json"
         earlier = json.loads(path.read_text()) if path.exists() else {}
-        path.write_text(json.dumps(earlier | settings))
+        path.with_suffix(".new").write_text(json.dumps(earlier | settings))
+        path.with_suffix(".new").replace(path)  # a running server may be reading it
 
 
 def install_worker(root, version="1.2.1", gpu="A100-80GB", gpu_count=2, native=False, **settings):
@@ -64,7 +66,12 @@ def install_worker(root, version="1.2.1", gpu="A100-80GB", gpu_count=2, native=F
     shutil.copytree(HERE / "site", worker.site, dirs_exist_ok=True)
     for folder in Path(numpy.__file__).parent.parent.glob("numpy*"):
         (worker.site / folder.name).symlink_to(folder)
+    (worker.site / "yaml").symlink_to(Path(yaml.__file__).parent)
     worker.configure(**{"version": version, "gpus": [BOARDS[gpu]] * gpu_count} | settings)
+    if version >= "1.3":
+        for name in ("tensorrt.py", "tensorrt_llm/commands/build.py", "tensorrt_llm/runtime.py"):
+            (worker.site / name).unlink()
+        return worker
     libs = worker.site / "tensorrt_llm" / "libs"
     libs.mkdir()
     if native:

@@ -54,18 +54,18 @@ def describe() -> dict[str, Any]:
     # First, because without a GPU the imports below fail with far less helpful messages.
     if not (gpus := visible_gpus()):
         return {"gpus": []}
-    import tensorrt
     import tensorrt_llm
     import torch
 
+    has_builder = importlib.util.find_spec("tensorrt_llm.commands.build") is not None
     return {
         "gpus": gpus,
         "driver": driver_version(),
         "cuda": torch.version.cuda,
-        "tensorrt": tensorrt.__version__,
+        "tensorrt": importlib.import_module("tensorrt").__version__ if has_builder else None,
         "version": tensorrt_llm.__version__,
         "package_dir": str(Path(tensorrt_llm.__file__).parent),
-        "flags": builder_flags(),
+        "flags": builder_flags() if has_builder else {},
         "library_dirs": library_dirs(),
     }
 

@@ -5,14 +5,20 @@ import os
 import sys
 from pathlib import Path
 
-SETTINGS = {
-    "fault": None,  # one of the names given to `has_fault`
-    "flag_changes": {},  # name -> changed fields, or None for a flag that this builder lacks
-    "driver": "580.95.05",
-    **json.loads(Path(sys.prefix, "standin.json").read_text()),
-}
+
+def read_settings():
+    return {
+        "fault": None,  # one of the names given to `has_fault`
+        "flag_changes": {},  # name -> changed fields, or None for a flag that this builder lacks
+        "driver": "580.95.05",
+        **json.loads(Path(sys.prefix, "standin.json").read_text()),
+    }
+
+
+SETTINGS = read_settings()
 VERSION = SETTINGS["version"]
 IS_OLD = VERSION.startswith("0.")
+HAS_ENGINES = IS_OLD or VERSION < "1.3"
 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
