@@ -12,7 +12,7 @@ from enginesmith.toolchains.interface import BuildJob, ConvertJob, EngineRequest
 from enginesmith.toolchains.settings import ToolchainSettings
 from tests.support.pipeline import write_recipe
 
-OLD, NEW = "0.16.0", "1.2.1"
+OLD, NEW, NEWEST = "0.16.0", "1.2.1", "1.3.0"
 LLAMA_3B = ModelSpec(
     architecture="LlamaForCausalLM",
     family="llama",
@@ -89,3 +89,13 @@ def trtllm_recipe(
         "validate": {"runtimes": list(runtimes), "max_new_tokens": 16},
     }
     return write_recipe(folder, model, **defaults | keys)
+
+
+def engineless_recipe(folder, model, adapters=None, version=NEWEST, gpu="A100-80GB", **keys):
+    """The twin of `trtllm_recipe`, with its runtimes left to the default."""
+    defaults = {
+        "toolchain": {"name": "tensorrt_llm", "version": version, "gpu": gpu, "backend": "pytorch"},
+        "build": "--max_batch_size 4 --max_seq_len 96",
+        "validate": {"max_new_tokens": 16},
+    }
+    return trtllm_recipe(folder, model, adapters=adapters, **defaults | keys)

@@ -11,10 +11,10 @@ from enginesmith.doctor.release import examine_release
 from enginesmith.pipeline.stages.judge import read_report
 from enginesmith.toolchains.trtllm.command import table_differences
 from enginesmith.toolchains.trtllm.environment import known_pythons, probe
-from enginesmith.toolchains.trtllm.versions import series_of
+from enginesmith.toolchains.trtllm.versions import builds_engines, series_of
 from tests.support.models import ALL_SEVEN, write_adapter, write_model
 from tests.support.pipeline import run_build
-from tests.trtllm.support import trtllm_recipe
+from tests.trtllm.support import engineless_recipe, trtllm_recipe
 
 pytestmark = [pytest.mark.trtllm, pytest.mark.system, pytest.mark.timeout(3600)]
 
@@ -23,11 +23,18 @@ WIDTHS = {"hidden_size": 512, "intermediate_size": 1024}  # heads of 64, which e
 
 
 @pytest.fixture(params=list(known_pythons()) or [None])
-def installed(request):
+def worker(request):
     if request.param is None:
         is_asked_for = request.config.getoption("markexpr").strip() == "trtllm"
         (pytest.fail if is_asked_for else pytest.skip)(NO_WORKER)
     return probe(request.param)
+
+
+@pytest.fixture
+def installed(worker):
+    if not builds_engines(worker.version):
+        pytest.skip("this version of TensorRT-LLM builds no engines")
+    return worker
 
 
 @pytest.fixture(scope="module")
@@ -80,3 +87,21 @@ def test_a_draft_passes_through_triton(build, tmp_path):
     draft = write_model(tmp_path / "draft", num_hidden_layers=1, **WIDTHS)
     report = build(draft={"model": str(draft)}, runtimes=["cpp", "triton"])
     assert report.runtimes["triton"].acceptance_rate is not None
+
+
+def test_a_release_without_an_engine_passes_through_trtllm_serve(
+    worker, model, tmp_path, prefect_server
+):
+    if series_of(worker.version) < (1, 2):
+        pytest.skip("releases without an engine need TensorRT-LLM 1.2 or later")
+    adapters = {
+        name: write_adapter(tmp_path / name, model, seed)
+        for seed, name in enumerate(["one", "two"], start=1)
+    }
+    keys = {"tp_size": min(2, len(worker.gpus)), "benchmark": {"requests": 8}}
+    job = run_build(
+        engineless_recipe(tmp_path, model, adapters, worker.version, worker.gpus[0].name, **keys)
+    )
+    assert read_report(job.context.store, job.summary.report).runtimes["openai"].passed
+    findings = examine_release(fetch("tiny", tmp_path / "fetched").path)
+    assert not [finding for finding in findings if finding.is_problem]
