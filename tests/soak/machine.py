@@ -255,6 +255,7 @@ class Machine:
         if (catalog := self.catalog()) is None:
             assert self.unreadable, "the catalog became unreadable"
             return
+        self.unreadable = False  # a repair may have landed, though it seemed to fail
         revoked = {release.id for release in catalog.releases if release.revoked}
         assert self.revoked <= revoked, "a revoked release is no longer revoked"
         channels = _channels(catalog)
