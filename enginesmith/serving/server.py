@@ -169,6 +169,8 @@ def _repository_folder(release_dir: Path) -> str:
     for folder in (TRITON_FOLDER, TRITON_TEMPLATE_FOLDER):
         if (release_dir / folder).is_dir():
             return folder
+    if not Bundle(release_dir).has_engine:
+        raise InputError(f"{release_dir} has no engine for Triton. Run `enginesmith serve` on it.")
     raise InputError(
         f"{release_dir} has no Triton repository. Add triton or openai to the recipe's "
         "validate.runtimes, then build and fetch again."

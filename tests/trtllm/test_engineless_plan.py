@@ -3,7 +3,9 @@
 import pytest
 
 from enginesmith.errors import InputError
+from enginesmith.fleet.placement import job_variables, pool_for
 from enginesmith.pipeline.chain import keys_of, stages_of
+from enginesmith.pipeline.plan import Plan
 from enginesmith.pipeline.preview import preview
 from enginesmith.toolchains import load_toolchain
 from enginesmith.toolchains.flags.table import EVERY_FLAG
@@ -95,6 +97,15 @@ def test_plan_skips_the_engine_and_warns_of_the_weights(tiny_model, tiny_adapter
         ("max_tokens", 4096),
     }
     assert config["lora_config"]["max_lora_rank"] == 16
+
+
+def test_a_fleet_sends_only_validation_to_a_gpu(tiny_model, tmp_path):
+    with planned(engineless_recipe(tmp_path, tiny_model)) as context:
+        sent = Plan.model_validate_json(context.plan.model_dump_json())
+    assert keys_of(sent) == keys_of(context.plan)
+    assert load_toolchain(sent.toolchain).target == context.plan.target
+    assert (job_variables(sent, "prepare")["gpus"], pool_for(sent, "prepare")) == (0, "cpu")
+    assert (job_variables(sent, "validate")["gpus"], pool_for(sent, "validate")) == (2, "a100")
 
 
 def test_twins_share_no_key_but_those_of_their_source(tiny_model, tmp_path):

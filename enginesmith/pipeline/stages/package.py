@@ -12,6 +12,9 @@ from enginesmith.store import Made
 from enginesmith.store.disk import copy_and_digest
 from enginesmith.toolchains.engineless.toolchain import stage_for_serving
 
+PACKAGE_VERSION = 1
+"""Part of both keys. Raise it when the same inputs would give other files."""
+
 
 class Package(Stage):
     """Stores the original weights, and trtllm-serve's configuration, where readers reach them."""
@@ -23,12 +26,18 @@ class Package(Stage):
     @property
     def inputs(self) -> Inputs:
         model = self.plan.model
-        return engine_inputs(model) | {"tokenizer": model.tokenizer, "config": self.plan.serving}
+        return engine_inputs(model) | {
+            "tokenizer": model.tokenizer,
+            "config": self.plan.serving,
+            "packager": PACKAGE_VERSION,
+        }
 
     def outputs(self, records: Records) -> dict[str, Output]:
         """The weights have a key of their own, so that no other change stores them again."""
         model = self.plan.model
-        weights = stage_key(model.source.content | {"dtype": model.request.dtype})
+        weights = stage_key(
+            model.source.content | {"dtype": model.request.dtype, "packager": PACKAGE_VERSION}
+        )
         return {
             WEIGHTS_FOLDER: Output("weights", weights, self._copy_weights, published=True),
             SERVE_FOLDER: Output(
