@@ -1,7 +1,6 @@
 """Real llama.cpp, asked as `validate --url` asks and judged against its healthy GGUF file."""
 
 import json
-import shutil
 import tempfile
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from enginesmith.gate.reference.model import ReferenceModel
 from enginesmith.gate.reference.scores import Precision
 from enginesmith.gate.server.runtime import ServerRuntime
 from enginesmith.model.config import read_model
-from tests.support.llama_cpp import llama_server, replace_tensors, write_adapter_gguf, write_gguf
+from tests.support.llama_cpp import changed_copy, llama_server, write_adapter_gguf, write_gguf
 
 
 @dataclass
@@ -44,7 +43,7 @@ class LlamaCpp:
             return _ask(setup, run, self._healthy)
         with tempfile.TemporaryDirectory(dir=setup.folder) as scratch:
             if run.block_fault:
-                model = _damaged(setup, run.block_fault, Path(shutil.copy(model, scratch)))
+                model = _damaged(setup, run.block_fault, model, Path(scratch, model.name))
             with _serve(setup, model, run.adapter_scale, *run.server_options) as url:
                 return _ask(setup, run, url)
 
@@ -76,7 +75,7 @@ def _ask(setup: Setup, run: Run, url: str) -> Recording:
         return runtime.run(Bundle(setup.folder), setup.group(run).batches, setup.folder, 1800)
 
 
-def _damaged(setup: Setup, fault: BlockFault, path: Path) -> Path:
+def _damaged(setup: Setup, fault: BlockFault, healthy: Path, path: Path) -> Path:
     changed = fault.apply(load_file(setup.model_dir / "model.safetensors"))
     config = json.loads((setup.model_dir / "config.json").read_text())
-    return replace_tensors(path, {n: t.float().numpy() for n, t in changed.items()}, config)
+    return changed_copy(healthy, path, {n: t.float().numpy() for n, t in changed.items()}, config)

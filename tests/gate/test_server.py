@@ -98,8 +98,8 @@ class TestLlamaCpp:
     def test_a_lost_block_is_located_at_4_bits(self, files, tiny_model, tmp_path):
         name, config = "model.layers.1.mlp.down_proj.weight", tiny_model / "config.json"
         weight = llama_cpp.read_weights(tiny_model / "model.safetensors")[name]
-        damaged = Path(shutil.copy(files / "Q4_0.gguf", tmp_path))
-        llama_cpp.replace_tensors(damaged, {name: 0 * weight}, json.loads(config.read_text()))
+        damaged, zeroed = tmp_path / "damaged.gguf", {name: 0 * weight}
+        llama_cpp.changed_copy(files / "Q4_0.gguf", damaged, zeroed, json.loads(config.read_text()))
         with llama_server(damaged) as url:
             for checkpoint, cause in ((files / "Q4_0.gguf", "wrong_block"), (damaged, None)):
                 (found,) = findings(validate(url, tiny_model, "--checkpoint", checkpoint))

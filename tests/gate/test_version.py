@@ -8,7 +8,7 @@ from enginesmith import gate
 from enginesmith.gate.settings import JUDGE_VERSION
 
 DECIDING = ("judge/*.py", "reference/*.py", "diagnosis/*.py", "suite.py", "prompts.py")
-DIGESTS = {2: "6419fbd38014bd41"}
+DIGESTS = {2: "8eee27e570bb41ea"}
 
 
 def code_lines(path):

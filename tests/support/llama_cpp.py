@@ -6,6 +6,7 @@ import socket
 import subprocess
 import time
 from contextlib import contextmanager
+from functools import cache
 
 import httpx
 
@@ -84,14 +85,23 @@ def write_adapter_gguf(path, adapter_dir, model_dir):
     return _finish(writer, path)
 
 
-def replace_tensors(path, weights, config):
-    """Overwrite some of a GGUF file's matrices, given by their names in transformers."""
+def changed_copy(source, path, weights, config):
+    """Copy a GGUF file with other values for some matrices, named as in transformers."""
     import gguf
 
-    stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path, "r+").tensors}
-    for name, weight in (stored_form(*each, config) for each in weights.items()):
-        stored[name].data[...] = gguf.quantize(weight, stored[name].tensor_type)
+    with shutil.copyfile(source, path).open("r+b") as file:
+        for name, weight in (stored_form(*each, config) for each in weights.items()):
+            tensor = _tensors(source)[name]
+            file.seek(tensor.data_offset)
+            file.write(gguf.quantize(weight, tensor.tensor_type).tobytes())
     return path
+
+
+@cache
+def _tensors(path):
+    import gguf
+
+    return {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
 
 
 def _finish(writer, path):

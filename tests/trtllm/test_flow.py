@@ -9,7 +9,10 @@ from enginesmith import fetch
 from enginesmith.checkpoint import convert_checkpoint
 from enginesmith.errors import GateError, InputError
 from enginesmith.pipeline.chain import keys_of
-from enginesmith.pipeline.stages.judge import read_report
+from enginesmith.pipeline.progress import read_progress
+from enginesmith.pipeline.stages.build import Build
+from enginesmith.pipeline.stages.convert import Convert
+from enginesmith.pipeline.stages.judge import Judge, read_report
 from enginesmith.registry import Registry
 from enginesmith.store import open_store
 from tests.support.cli import enginesmith, enginesmith_json
@@ -92,6 +95,24 @@ def test_a_quantized_engine_has_its_own_keys_and_the_same_gate(new_worker, tiny_
     job = run_build(trtllm_recipe(tmp_path, tiny_model, quantization=quantization))
     assert verdicts(job) == {"python": True, "cpp": True}
     assert worker.calls("convert")[0]["calibration"] == ["first sample", "second sample"]
+
+    # The gate needs the checkpoint, also after gc took it and left the engine.
+    recipe = trtllm_recipe(tmp_path, tiny_model, quantization=quantization)
+    with planned(recipe, revalidate=True) as context:
+        convert, build = Convert(context.plan), Build(context.plan)
+        records = read_progress(context).records
+        assert not convert.has_work(context, records)
+        assert not build.has_work(context, records)
+        collected = {role: record for role, record in records.items() if role != "checkpoint"}
+        assert convert.has_work(context, collected)
+        assert not convert.has_work(context, collected | {"validation": records["engine"]})
+        assert "convert" in Judge(context.plan).reads  # so the step's disk has room for it
+
+        assert not build.run(context, records).ran
+        recalibrated = records["checkpoint"].model_copy(update={"files": {}})
+        assert build.has_work(context, records | {"checkpoint": recalibrated})
+        built_from_another = records["engine"].model_copy(update={"meta": {"checkpoint": "other"}})
+        assert build.run(context, records | {"engine": built_from_another}).ran
 
     (tmp_path / "samples.txt").write_text("other samples\n")
     for other in (quantization, None):

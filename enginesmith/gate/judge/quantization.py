@@ -22,6 +22,7 @@ from enginesmith.checkpoint.quantized import (
     QuantizedWeights,
     UnknownLayout,
     possible_weights,
+    read_checkpoint_config,
 )
 from enginesmith.checkpoint.source import SourceWeights
 from enginesmith.gate import suite
@@ -96,6 +97,8 @@ class QuantizedEngine:
         if model.family is None:
             return f"enginesmith does not know where {model.architecture} keeps its weights"
         path: Path = job.checkpoint() if job.checkpoint else job.bundle.engine_dir
+        if path.is_dir() and _algorithm(path) != self._rounded.quantization:
+            return f"the one that was given is {_algorithm(path) or 'not quantized'}"
         logger.info("Comparing the quantized checkpoint with the original")
         source = SourceWeights(job.model_dir, model)
         layouts = [gguf_weights(path, model)] if path.is_file() else possible_weights(path, model)
@@ -185,6 +188,10 @@ def compare(matrix: Matrix, source: SourceWeights) -> MatrixError:
         errors = (matrix.values - original) / np.maximum(np.abs(matrix.steps), least_step)
         rows = np.nan_to_num(np.mean(errors**2, axis=1, dtype=np.float64), nan=math.inf)
         return MatrixError(matrix.name, math.sqrt(rows.mean()), math.sqrt(rows.max()))
+
+
+def _algorithm(checkpoint: Path) -> object:
+    return (read_checkpoint_config(checkpoint).get("quantization") or {}).get("quant_algo")
 
 
 def _mostly_fair(errors: list[MatrixError]) -> bool:

@@ -65,7 +65,7 @@ class RunRuntime(Stage):
         with Candidate(self.plan, records).gate_job(context) as job:
             runtime = next(each for each in job.runtimes if each.name == self.runtime)
             groups = pending_groups(job, runtime, StoredVerdicts(context))
-            if not groups:
+            if not any(group.batches for group in groups.values()):
                 return Produced({}, ran=False)
 
             def record(_context: Context, _records: Records, out: Path) -> Made:
