@@ -108,7 +108,7 @@ def _not_a_boolean(value: Any) -> Any:
 def _listed(value: Any) -> Any:
     if isinstance(value, str):
         return value.replace(",", " ").split()
-    return [value] if isinstance(value, int) else value
+    return [value] if isinstance(value, int | float) else value
 
 
 Name = Annotated[str, AfterValidator(_valid_name)]

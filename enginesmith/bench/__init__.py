@@ -1,7 +1,21 @@
-"""Throughput and latency of an engine."""
+"""Throughput and latency of a bare engine, or of a served release under load."""
 
-from enginesmith.bench.dataset import check_benchmark
-from enginesmith.bench.result import BenchResult, check_speed
+from enginesmith.bench.compare import change, check_speed, difference, lead
+from enginesmith.bench.dataset import Workload, check_benchmark, workload
+from enginesmith.bench.noise import Change
+from enginesmith.bench.result import BenchResult, Level
 from enginesmith.bench.run import run_benchmark
 
-__all__ = ["BenchResult", "check_benchmark", "check_speed", "run_benchmark"]
+__all__ = [
+    "BenchResult",
+    "Change",
+    "Level",
+    "Workload",
+    "change",
+    "check_benchmark",
+    "check_speed",
+    "difference",
+    "lead",
+    "run_benchmark",
+    "workload",
+]

@@ -1,10 +1,11 @@
 """A seeded set of requests that fit an engine, and the adapter folder that their task ids name."""
 
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path
-from statistics import NormalDist
+from statistics import NormalDist, fmean
 
 from enginesmith.bench.settings import BenchSettings
 from enginesmith.engine.info import Limits
@@ -20,6 +21,17 @@ class Sample:
     input_ids: list[int]
     output_len: int
     task_id: int
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The lengths of a benchmark's requests, in tokens."""
+
+    input_mean: int
+    output_mean: int
+    longest_input: int
+    longest_request: int
+    """Its prompt and its answer together."""
 
 
 def check_benchmark(settings: BenchSettings, limits: Limits, has_adapters: bool) -> None:
@@ -43,6 +55,24 @@ def check_benchmark(settings: BenchSettings, limits: Limits, has_adapters: bool)
         )
 
 
+def workload(
+    settings: BenchSettings, limits: Limits, prompts: Sequence[Sequence[int]] = ()
+) -> Workload:
+    """Return the lengths of the requests that an engine with these limits would get.
+
+    `prompts` are the settings' own, as token ids.
+    """
+    samples = make_dataset(settings, limits, 1, 0, prompts)
+    inputs = [len(sample.input_ids) for sample in samples]
+    input_mean, output_mean = _means(settings, limits)
+    return Workload(
+        input_mean=round(fmean(inputs)) if prompts else input_mean,
+        output_mean=output_mean,
+        longest_input=max(inputs),
+        longest_request=max(len(sample.input_ids) + sample.output_len for sample in samples),
+    )
+
+
 def _longest_prompt(limits: Limits) -> int:
     return min(limits.max_input_len, limits.max_num_tokens, limits.max_seq_len - 1)
 
@@ -55,9 +85,16 @@ def _means(settings: BenchSettings, limits: Limits) -> tuple[int, int]:
 
 
 def make_dataset(
-    settings: BenchSettings, limits: Limits, vocab_size: int, task_ids: int
+    settings: BenchSettings,
+    limits: Limits,
+    vocab_size: int,
+    task_ids: int,
+    prompts: Sequence[Sequence[int]] = (),
 ) -> list[Sample]:
-    """Lengths are normal, and cut to the limits. Requests take the task ids in turn."""
+    """Return enough requests for the largest level. They take the task ids in turn.
+
+    Lengths are normal, and cut to the limits. Given prompts are taken in a seeded order.
+    """
     # Only `random()` is promised to give the same numbers in every version of Python.
     uniform = random.Random(settings.seed).random
 
@@ -68,11 +105,13 @@ def make_dataset(
         return round(max(1, min(most, mean + spread)))
 
     input_mean, output_mean = _means(settings, limits)
+    given = cycle(sorted(prompts, key=lambda _: uniform()))
     samples = []
-    for index in range(settings.requests):
-        prompt = length(input_mean, settings.input_stdev, _longest_prompt(limits))
+    for index in range(max([settings.requests, *settings.concurrency])):
+        ids = list(next(given, ()))
+        prompt = len(ids) or length(input_mean, settings.input_stdev, _longest_prompt(limits))
         output = length(output_mean, settings.output_stdev, limits.max_seq_len - prompt)
-        ids = [int(uniform() * vocab_size) for _ in range(prompt)]
+        ids = ids or [int(uniform() * vocab_size) for _ in range(prompt)]
         samples.append(Sample(ids, output, index % task_ids if task_ids else NO_ADAPTER))
     return samples
 

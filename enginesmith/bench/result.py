@@ -1,17 +1,20 @@
-"""What a benchmark measured, and whether that is too slow to publish."""
+"""What a benchmark measured."""
 
-import logging
 from dataclasses import dataclass
 
-from enginesmith.bench.settings import BenchSettings
-from enginesmith.errors import GateError
+from enginesmith.bench.settings import LatencyLimits, Load
 from enginesmith.values import Value
 
-log = logging.getLogger(__name__)
+METRIC_NAMES = {
+    "tokens_per_second": "throughput",
+    "goodput": "goodput",
+    "ttft_ms": "p90 time to first token",
+    "tpot_ms": "p90 time per output token",
+}
 
 
 class Latency(Value):
-    """Of whole requests, in milliseconds."""
+    """How long requests took, in milliseconds."""
 
     mean: float
     p50: float
@@ -21,15 +24,67 @@ class Latency(Value):
 
 @dataclass(frozen=True)
 class Measurement:
+    """One run in full batches."""
+
     tool: str
     seconds: float
     latency_ms: Latency
 
 
+class Round(Value):
+    """One pass over a level's requests. Its two times are 90th percentiles."""
+
+    tokens_per_second: float
+    goodput: float
+    ttft_ms: float
+    tpot_ms: float | None
+
+
+class Level(Load):
+    """The served release under one load. Rates are means of the rounds; times pool them."""
+
+    requests: int
+    """In each round, like the token counts."""
+    input_tokens: int
+    output_tokens: int
+    tokens_per_second: float
+    """Output tokens."""
+    noise_percent: float | None
+    """Half the 95% confidence interval of `tokens_per_second`. One round gives none."""
+    requests_per_second: float
+    goodput: float
+    """Requests per second that met every limit."""
+    ttft_ms: Latency
+    """Time to first token: from sending a request to the first piece of its answer."""
+    tpot_ms: Latency | None
+    """Time per output token after the first. None if every answer arrived in one piece."""
+    latency_ms: Latency
+    meets_limits: bool
+    rounds: tuple[Round, ...]
+
+    def figure(self, metric: str) -> float | None:
+        """Return the one number that stands for a metric: a rate, or a time's 90th percentile."""
+        value: Latency | float | None = getattr(self, metric)
+        return value.p90 if isinstance(value, Latency) else value
+
+    def misses(self, limits: LatencyLimits | None) -> list[str]:
+        """Return a sentence for each limit that this level does not meet."""
+        found = []
+        for metric, limit in limits.stated.items() if limits else ():
+            subject, value = f"At {self.label}, the {METRIC_NAMES[metric]}", self.figure(metric)
+            if value is None:
+                found.append(f"{subject} is unknown, as every answer arrived in one piece.")
+            elif value > limit:
+                found.append(f"{subject} is {value:,.1f} ms, over the limit of {limit:,g} ms.")
+        return found
+
+
 class BenchResult(Value):
+    """A benchmark as manifests hold it. Under load, its own figures are its fastest level's."""
+
     format_version: int = 1
     tool: str
-    """gptManagerBenchmark, or the cpp or openai runtime."""
+    """gptManagerBenchmark, the cpp or openai runtime, or the endpoint under load."""
     gpu: str
     dataset: str
     """A digest of the requests' lengths and of whether they use an adapter."""
@@ -42,27 +97,18 @@ class BenchResult(Value):
     """Output tokens."""
     requests_per_second: float
     latency_ms: Latency
+    levels: tuple[Level, ...] = ()
+    """Empty for a run in full batches."""
+    limits: LatencyLimits | None = None
+    """Those that goodput was counted under."""
 
+    @property
+    def misses(self) -> list[str]:
+        """A sentence for each limit that a level does not meet."""
+        return [miss for level in self.levels for miss in level.misses(self.limits)]
 
-def check_speed(result: BenchResult, baseline: BenchResult | None, settings: BenchSettings) -> None:
-    """Raise GateError if `result` is too far below a baseline that was measured the same way."""
-    limit = settings.max_slowdown_percent
-    if limit is None:
-        return
-    if baseline is None:
-        log.warning("Speed was not compared: the channel has no release measured on this GPU.")
-        return
-    for field in ("gpu", "tool", "dataset"):
-        if getattr(result, field) != getattr(baseline, field):
-            log.warning(
-                "Speed was not compared: the current release was measured with another %s.", field
-            )
-            return
-    slowdown = 100 * (1 - result.tokens_per_second / baseline.tokens_per_second)
-    if round(slowdown, 6) > limit:
-        raise GateError(
-            f"The engine makes {result.tokens_per_second:,.1f} tokens/s on {result.gpu}, "
-            f"{slowdown:.1f}% slower than the current release's {baseline.tokens_per_second:,.1f}; "
-            f"the recipe allows {limit:g}%. Undo the change, raise "
-            "benchmark.max_slowdown_percent, or measure again with --revalidate."
-        )
+    @property
+    def best_level(self) -> Level | None:
+        """The level with the highest goodput among those that meet the limits."""
+        meeting = [level for level in self.levels if level.meets_limits]
+        return max(meeting, key=lambda level: level.goodput, default=None)
