@@ -9,9 +9,10 @@ from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
 
 from enginesmith.errors import EnginesmithError, IntegrityError
 from enginesmith.fleet.handover import FleetRunner
-from enginesmith.fleet.recipes import find_recipe, name_of, revalidation_command
+from enginesmith.fleet.recipes import find_builds, name_of, revalidation_command
 from enginesmith.fleet.submit import reply_to_submitter
 from enginesmith.fleet.token import load_hub_token
+from enginesmith.flows.side_by_side import build_side_by_side
 from enginesmith.pipeline.context import Context, Options
 from enginesmith.pipeline.plan import Plan
 from enginesmith.pipeline.runner import Runner
@@ -23,10 +24,16 @@ from enginesmith.pipeline.stages.judge import Judge
 from enginesmith.pipeline.stages.lora import Lora
 from enginesmith.pipeline.stages.package import Package
 from enginesmith.pipeline.stages.runtime import RunRuntime
-from enginesmith.pipeline.start import plan_run
-from enginesmith.pipeline.summary import Failure, RunSummary, describe_release
+from enginesmith.pipeline.start import BuildRequest
+from enginesmith.pipeline.summary import BuildOutcome, Failure, RunSummary, describe_release
 from enginesmith.store import Store, open_store
-from enginesmith.tasks.reporting import failed, forward_logs, label_run, post_artifacts
+from enginesmith.tasks.reporting import (
+    failed,
+    forward_logs,
+    label_run,
+    post_artifacts,
+    post_variants,
+)
 from enginesmith.tasks.retries import with_retries
 from enginesmith.tasks.stages import Tasks, plan_task
 
@@ -68,6 +75,7 @@ def build_engine(
     recipes: str | None = None,
     use_pools: bool = False,
     remove_adapters: list[str] | None = None,
+    variant: str | None = None,
 ) -> dict[str, Any]:
     """Build, validate and publish a recipe, doing only what has not been done.
 
@@ -82,55 +90,69 @@ def build_engine(
         recipes: The folder of named recipes. Default: the worker's ENGINESMITH_RECIPES.
         use_pools: Run each step on its work pool, instead of all in this process.
         remove_adapters: The names of shipped adapters to take off.
+        variant: Of the recipe's variants, only this one. Default: all of them.
     """
     forward_logs()
     load_hub_token()
-    opened = open_store(store)
-    options = Options(
-        reproduce=revalidation_command(
+    opened, run_id, name = open_store(store), str(flow_run.id), name_of(recipe)
+
+    def options(variant: str | None) -> Options:
+        again = revalidation_command(
             recipe,
+            variant=variant,
             adapters=adapters,
             remove_adapters=remove_adapters,
             toolchain_version=toolchain_version,
             channel=channel if channel != "latest" else None,
             store=store,
             recipes=recipes,
-        ),
-        channel=channel,
-        rebuild=rebuild,
-        revalidate=revalidate,
-        scheduled="auto-scheduled" in flow_run.tags,
-        use_pools=use_pools,
-    )
-    name = name_of(recipe)
-
-    def plan() -> Context:
-        nonlocal name
-        found, changes = find_recipe(
-            recipe, recipes, opened, adapters or {}, toolchain_version, remove_adapters or ()
         )
-        label_run(name := found.name)
-        return plan_run(found, opened, options, changes)
+        return Options(
+            reproduce=again,
+            channel=channel,
+            rebuild=rebuild,
+            revalidate=revalidate,
+            scheduled="auto-scheduled" in flow_run.tags,
+            use_pools=use_pools,
+            group=run_id,
+        )
+
+    def plan() -> Context | list[BuildRequest]:
+        """Plan a recipe without variants. Variants are planned one by one, and fail one by one."""
+        nonlocal name
+        builds = find_builds(
+            recipe,
+            recipes,
+            opened,
+            adapters or {},
+            toolchain_version,
+            remove_adapters or (),
+            variant,
+        )
+        requests = [BuildRequest(each, options(each.variant_name), how) for each, how in builds]
+        label_run(name := requests[0].recipe.name)
+        is_one = len(requests) == 1 and not requests[0].recipe.variant
+        return requests[0].plan(opened) if is_one else requests
 
     with opened.pins():
-        run_id, started_at = str(flow_run.id), opened.now()
+        started_at = opened.now()
         try:
-            context, planned = plan_task(plan)
-            summary = _build(Tasks(FleetRunner(context, run_id), planned))
+            planned, state = plan_task(plan)
+            if isinstance(planned, Context):
+                runs = [_build(Tasks(FleetRunner(planned, run_id), state))]
+            else:  # in one process they would compete for its GPUs
+                at_once = len(planned) if use_pools else 1
+                runs = build_side_by_side(planned, build_planned, store, at_once)
         except EnginesmithError as error:
-            summary = RunSummary(
-                id=run_id, name=name, started_at=started_at, failure=Failure.of(error)
-            )
-        try:
-            reply_to_submitter(summary, opened)
-        except EnginesmithError as error:  # the store may be why the run failed
-            log.warning("The outcome was not stored: %s", error)
-        return _finish(summary, opened)
+            failure = Failure.of(error)
+            runs = [RunSummary(id=run_id, name=name, started_at=started_at, failure=failure)]
+        reply_to_submitter(run_id, BuildOutcome.of(runs), opened)
+        return _finish_variants(runs) if runs[0].variant else _finish(runs[0], opened)
 
 
 @flow(
     name="build-planned",
-    flow_run_name="{runner.plan.name}",
+    flow_run_name="{runner.plan.recipe.label}",
     persist_result=False,
     validate_parameters=False,
 )
@@ -142,7 +164,7 @@ def build_planned(runner: Runner) -> dict[str, Any]:
 
 def _build(tasks: Tasks) -> RunSummary:
     runner = tasks.runner
-    label_run(runner.plan.name, runner.plan.target)
+    label_run(runner.plan.name, runner.plan.target, runner.plan.recipe.label)
     passes = Retrying(
         retry=retry_if_exception_type(IntegrityError),
         stop=stop_after_attempt(_MAX_PASSES),
@@ -168,3 +190,9 @@ def _finish(summary: RunSummary, store: Store) -> dict[str, Any]:
         )  # Prefect raises its error in the caller
     log.info("Release: %s", describe_release(summary.document))
     return summary.document
+
+
+def _finish_variants(runs: list[RunSummary]) -> dict[str, Any]:
+    post_variants(runs)
+    outcome = BuildOutcome.of(runs)
+    return cast(dict[str, Any], failed(outcome.failure) if outcome.failure else outcome.result)

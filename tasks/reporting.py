@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 from uuid import UUID
@@ -45,19 +46,21 @@ def forward_logs() -> None:
     library.propagate = False  # Prefect's root handler would print each line again, unredacted
 
 
-def label_run(name: str, target: Target | None = None) -> None:
+def label_run(name: str, target: Target | None = None, title: str | None = None) -> None:
     """Name and tag the current flow run for its recipe, so that it can be found in the UI."""
     tags = {*flow_run.tags, f"recipe:{name}", *([f"gpu:{target.gpu}"] if target else [])}
     with get_client(sync_client=True) as client:
         run_id = UUID(flow_run.id)
-        surviving_outages(lambda: client.update_flow_run(run_id, name=name, tags=sorted(tags)))
+        surviving_outages(
+            lambda: client.update_flow_run(run_id, name=title or name, tags=sorted(tags))
+        )
 
 
 def post_artifacts(summary: RunSummary, store: Store) -> None:
     """Post the run's summary and, if the gate ran, its report."""
     from enginesmith.gate.render import markdown
 
-    name = re.sub(r"[^a-z0-9]+", "-", summary.name)
+    name = _artifact_key(f"{summary.name} {summary.variant_name or ''}")
     pages = {f"stages-{name}": summary_markdown(summary)}
     if summary.report:
         try:
@@ -66,6 +69,17 @@ def post_artifacts(summary: RunSummary, store: Store) -> None:
             log.warning("The report could not be read: %s", error)
     for key, page in pages.items():
         surviving_outages(partial(create_markdown_artifact, page, key=key))
+
+
+def post_variants(runs: Sequence[RunSummary]) -> None:
+    """Post what became of each variant. Their gate reports are in their subflows."""
+    page = "\n".join(f"# `{run.variant_name}`\n\n{summary_markdown(run)}" for run in runs)
+    key = f"stages-{_artifact_key(runs[0].name)}"
+    surviving_outages(partial(create_markdown_artifact, page, key=key))
+
+
+def _artifact_key(name: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", name.strip())
 
 
 def failed(failure: Failure, message: str | None = None) -> Any:

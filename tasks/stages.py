@@ -1,7 +1,7 @@
 """Makes each stage a Prefect task run, with its retries, its timeout and its place in the graph."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from prefect import task
 from prefect.cache_policies import NO_CACHE
@@ -9,13 +9,14 @@ from prefect.client.schemas.objects import State
 from prefect.states import Completed
 
 from enginesmith.errors import EnginesmithError, StageError, TransientError
-from enginesmith.pipeline.context import Context
 from enginesmith.pipeline.runner import Runner, checked
 from enginesmith.pipeline.stage import Stage
 from enginesmith.pipeline.stages import publish
 from enginesmith.pipeline.summary import Failure, StageResult
 from enginesmith.tasks.reporting import failed
 from enginesmith.tasks.retries import RETRY_DELAYS_SECONDS, with_retries
+
+Planned = TypeVar("Planned")
 
 _PLAN_TIMEOUT_SECONDS = 24 * 3600  # the first plan of a source in S3 downloads it, to hash it
 
@@ -68,9 +69,9 @@ class Tasks:
         return checked(results[-1])
 
 
-def plan_task(plan: Callable[[], Context]) -> tuple[Context, State[Any]]:
-    """Run `plan` as the first task. Return its context, and the state that the stages follow."""
-    outcomes: list[Context | Failure] = []
+def plan_task(plan: Callable[[], Planned]) -> tuple[Planned, State[Any]]:
+    """Run `plan` as the first task. Return its result, and the state that the stages follow."""
+    outcomes: list[Planned | Failure] = []
 
     def attempt() -> Any:
         try:

@@ -1,12 +1,11 @@
 """`enginesmith build`."""
 
-import logging
-import os
 import shlex
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
-from typing import TYPE_CHECKING, Annotated
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import redirect_stdout, suppress
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -14,23 +13,22 @@ from enginesmith.cli.output import (
     JsonOption,
     RecipeArgument,
     StoreOption,
+    VariantOption,
     print_json,
     stderr,
     stdout,
 )
 from enginesmith.errors import EnginesmithError
-from enginesmith.fleet.connection import check_connection, configure_prefect
+from enginesmith.fleet.connection import configure_prefect
 
 if TYPE_CHECKING:
-    from enginesmith.pipeline.context import Context, Options
-    from enginesmith.pipeline.runner import Runner
+    from enginesmith.pipeline.context import Options
     from enginesmith.pipeline.shipping import AdapterChanges
-    from enginesmith.pipeline.summary import RunSummary
+    from enginesmith.pipeline.summary import BuildOutcome
     from enginesmith.recipe import Recipe
     from enginesmith.store import Record, Store
 
 app = typer.Typer()
-log = logging.getLogger(__name__)
 
 RevalidateOption = Annotated[
     bool, typer.Option("--revalidate", help="Run the gate even if its verdict is cached.")
@@ -43,6 +41,7 @@ RemoteOption = Annotated[
 @app.command()
 def build(
     recipe: RecipeArgument,
+    variant: VariantOption = None,
     rebuild: Annotated[bool, typer.Option("--rebuild", help="Build even if cached.")] = False,
     revalidate: RevalidateOption = False,
     channel: Annotated[str, typer.Option(help="The channel to move to the release.")] = "latest",
@@ -57,77 +56,71 @@ def build(
     from enginesmith.store import open_store
 
     opened = open_store(store)
-    loaded = load_checked(recipe, opened)
+    recipes = load_checked(recipe, opened, variant)
     again = ["enginesmith", "build", str(recipe), "--revalidate"]
     again += ["--channel", channel] if channel != "latest" else []
     again += ["--store", opened.location] if store else []
     options = Options(
         reproduce=shlex.join(again), channel=channel, rebuild=rebuild, revalidate=revalidate
     )
-    run_build(loaded, opened, options, AdapterChanges(), remote=remote, as_json=as_json)
+
+    def run() -> "BuildOutcome":
+        if not remote:
+            return build_here([(each, AdapterChanges()) for each in recipes], opened, options)
+        configure_prefect()
+        from enginesmith.fleet.submit import submit_recipes
+
+        return submit_recipes(recipes, opened, options)
+
+    run_and_print(run, opened, as_json)
 
 
-def run_build(
-    recipe: "Recipe | None",
-    store: "Store",
-    options: "Options",
-    changes: "AdapterChanges",
-    *,
-    remote: bool,
-    as_json: bool,
-) -> None:
-    """Build here or on the fleet, print the outcome, and raise the error of a failed run."""
-    from enginesmith.pipeline.start import plan_run
+def build_here(
+    builds: Sequence[tuple["Recipe", "AdapterChanges"]], store: "Store", options: "Options"
+) -> "BuildOutcome":
+    """Build a recipe, or each of its variants, on this machine."""
+    from enginesmith.cli.local import LocalBuilder
+    from enginesmith.pipeline.start import BuildRequest
+    from enginesmith.pipeline.summary import BuildOutcome
+
+    requests, group = [], uuid.uuid4().hex[:12]
+    for recipe, changes in builds:
+        only = f" --variant {recipe.variant.name}" if recipe.variant else ""
+        own = options.model_copy(update={"reproduce": options.reproduce + only, "group": group})
+        requests.append(BuildRequest(recipe, own, changes))
+    with LocalBuilder(store) as build_each:
+        return BuildOutcome.of(build_each(requests))
+
+
+def run_and_print(run: Callable[[], "BuildOutcome"], store: "Store", as_json: bool) -> None:
+    """Call `run`, print its outcome, and raise the error of a failed run."""
+    with store.pins(), redirect_stdout(sys.stderr):  # a library's print must not spoil the JSON
+        outcome = run()
+        if (result := outcome.result) is not None:
+            for name, document in result.get("variants", {None: result}).items():
+                report = outcome.reports.get(name, outcome.report)
+                document["report"] = report and _show_report(store, report)
+    if result and as_json:
+        print_json(result | {"error": outcome.failure and outcome.failure.message})
+    elif result:
+        stdout.print("\n".join(_describe(result)))
+    if outcome.failure:
+        raise outcome.failure.error()
+
+
+def _describe(result: dict[str, Any]) -> Iterator[str]:
     from enginesmith.pipeline.summary import describe_release
 
-    with store.pins(), redirect_stdout(sys.stderr):  # a library's print must not spoil the JSON
-        if remote:
-            configure_prefect()
-            from enginesmith.fleet.submit import submit
-
-            result, report, failure = submit(recipe, store, options, changes)
-        else:
-            assert recipe is not None
-            summary = _build_here(plan_run(recipe, store, options, changes))
-            result, report, failure = summary.document, summary.report, summary.failure
-        result["report"] = report and _show_report(store, report)
-    if as_json:
-        print_json(result | {"error": failure and failure.message})
-    else:
-        lines = [f"{stage:<10}{state}" for stage, state in result["stages"].items()]
-        lines += [f"report: {result['report']}"] if result["report"] else []
-        lines += [f"release: {describe_release(result)}"] if result["release"] else []
-        stdout.print("\n".join(lines))
-    if failure:
-        raise failure.error()
-
-
-def _build_here(context: "Context") -> "RunSummary":
-    from enginesmith.pipeline.runner import Runner
-
-    for warning in context.plan.warnings:
-        log.warning("warning: %s", warning)
-    return Runner(context).complete(_run_flow)
-
-
-def _run_flow(runner: "Runner") -> None:
-    with _prefect_api(runner.context.store) as wait_until_ready:
-        from enginesmith.flows.build import build_planned
-
-        wait_until_ready()
-        build_planned(runner)
-
-
-@contextmanager
-def _prefect_api(store: "Store") -> Iterator[Callable[[], None]]:
-    from enginesmith.fleet.temporary_server import temporary_server
-
-    configure_prefect()
-    if os.environ.get("PREFECT_API_URL"):
-        yield check_connection
-    else:
-        with store.scratch() as folder, temporary_server(folder) as wait_until_ready:
-            yield wait_until_ready
+    if "variants" in result:
+        for name, document in result["variants"].items():
+            yield f"variant {name}" + (": failed" if document["error"] else "")
+            yield from (f"  {line}" for line in _describe(document) if document["tasks"])
+        return
+    yield from (f"{stage:<10}{state}" for stage, state in result["stages"].items())
+    if result["report"]:
+        yield f"report: {result['report']}"
+    if result["release"]:
+        yield f"release: {describe_release(result)}"
 
 
 def _show_report(store: "Store", report: "Record") -> str | None:

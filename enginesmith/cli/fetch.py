@@ -17,8 +17,14 @@ app = typer.Typer()
 def fetch(
     release: Annotated[str, typer.Argument(help="NAME, NAME@CHANNEL or NAME@RELEASE.")],
     dest: Annotated[str, typer.Argument(help="A new or empty folder, or an earlier fetch.")],
+    variant: Annotated[
+        str | None, typer.Option(help="Default: the recipe's first that the machine can run.")
+    ] = None,
     gpu: Annotated[
         str | None, typer.Option(help="The GPU it will run on. Default: this machine's.")
+    ] = None,
+    gpus: Annotated[
+        int | None, typer.Option(min=1, help="How many GPUs it will have. Default: this machine's.")
     ] = None,
     toolchain_version: Annotated[
         str | None,
@@ -45,7 +51,9 @@ def fetch(
             release,
             dest,
             store=store,
+            variant=variant,
             gpu=gpu,
+            gpus=gpus,
             toolchain_version=toolchain_version,
             backend=backend,
             serving_path=serving_path,
@@ -59,6 +67,7 @@ def fetch(
                 "name": manifest.name,
                 "release": manifest.id,
                 "target": manifest.target.model_dump(),
+                "variant": manifest.variant,
                 "path": fetched.path,
                 "bytes": manifest.size,
                 "bytes_moved": fetched.bytes_moved,
@@ -67,9 +76,10 @@ def fetch(
             }
         )
         return
+    variant = f"{manifest.variant}, " if manifest.variant else ""
     stdout.print(
         f"{fetched.path} {'now' if fetched.changed else 'already'} holds "
-        f"{manifest.name}@{short(manifest.id)} ({manifest.target}): "
+        f"{manifest.name}@{short(manifest.id)} ({variant}{manifest.target}): "
         f"{show_size(manifest.size)} verified, {show_size(fetched.bytes_moved)} downloaded."
     )
 

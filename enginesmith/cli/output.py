@@ -18,6 +18,7 @@ JsonOption = Annotated[
     bool, typer.Option("--json", help="Print one JSON document on standard output.")
 ]
 RecipeArgument = Annotated[Path, typer.Argument(help="A recipe file.")]
+VariantOption = Annotated[str | None, typer.Option(help="Of several variants, only this one.")]
 StoreOption = Annotated[
     str | None,
     typer.Option("--store", help="A folder or s3://bucket/prefix. Default: ENGINESMITH_STORE."),

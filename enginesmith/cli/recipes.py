@@ -13,11 +13,12 @@ from enginesmith.cli.output import (
     JsonOption,
     RecipeArgument,
     StoreOption,
+    VariantOption,
     print_json,
     stderr,
     stdout,
 )
-from enginesmith.errors import InputError
+from enginesmith.errors import EnginesmithError, InputError
 
 app = typer.Typer()
 
@@ -53,27 +54,51 @@ def init(
 
 
 @app.command()
-def plan(recipe: RecipeArgument, store: StoreOption = None, as_json: JsonOption = False) -> None:
+def plan(
+    recipe: RecipeArgument,
+    variant: VariantOption = None,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
     """Check a recipe without a GPU or a weight download, and say what would run and why."""
     from enginesmith.pipeline.context import Options
     from enginesmith.pipeline.planning import load_checked
     from enginesmith.pipeline.preview import preview
     from enginesmith.pipeline.start import plan_run
+    from enginesmith.pipeline.summary import Failure
     from enginesmith.store import open_store
 
     opened = open_store(store)
-    document = preview(plan_run(load_checked(recipe, opened), opened, Options(), download=False))
-    if as_json:
-        print_json(document)
+    recipes = load_checked(recipe, opened, variant)
+    plans: dict[str, dict[str, Any]] = {}
+    failures: dict[str, Failure | None] = {}
+    for each in recipes:
+        name = str(each.variant_name)
+        try:
+            plans[name] = preview(plan_run(each, opened, Options(), download=False))
+            failures[name] = None
+        except EnginesmithError as error:
+            if not each.variant:
+                raise
+            plans[name], failures[name] = {"error": str(error)}, Failure.of(error)
+    failure = Failure.of_variants(failures)
+    if not as_json:
+        sound = (document for name, document in plans.items() if not failures[name])
+        stdout.print("\n\n".join("\n".join(_describe(document)) for document in sound))
+    elif each.variant:
+        print_json({"name": each.name, "variants": plans, "error": failure and failure.message})
     else:
-        stdout.print("\n".join(_describe(document)))
+        print_json(plans[name])
+    if failure:
+        raise failure.error()
 
 
 def _describe(plan: dict[str, Any]) -> Iterator[str]:
     from enginesmith.machine import Target
     from enginesmith.store.disk import show_size
 
-    yield f"{plan['name']}: {Target(**plan['target'])}"
+    variant = f" ({plan['variant']})" if plan["variant"] else ""
+    yield f"{plan['name']}{variant}: {Target(**plan['target'])}"
     for stage, state in plan["stages"].items():
         notes = ["; ".join(plan["reasons"].get(stage, []))]
         if state == "run" and (needs := plan["estimates"].get(stage)):

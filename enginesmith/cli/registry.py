@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from enginesmith.cli.output import JsonOption, StoreOption, print_json
+from enginesmith.cli.output import JsonOption, StoreOption, VariantOption, print_json
 from enginesmith.errors import InputError, IntegrityError
 from enginesmith.redaction import printable
 
@@ -63,22 +63,26 @@ def show(
     gpu: GpuOption = None,
     toolchain_version: VersionOption = None,
     backend: BackendOption = None,
+    variant: VariantOption = None,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Show where a release came from and what it cost, or how two differ."""
     from enginesmith.cli.comparison import behaviour_text, compare_behaviour
     from enginesmith.registry import views
-    from enginesmith.registry.selection import select_one
+    from enginesmith.registry.selection import select_one, select_variants
 
-    registry = _open(store)
-    catalog, first = select_one(registry, release, gpu, toolchain_version, backend)
-    manifest = registry.manifest(catalog.name, first.id)
+    registry, which = _open(store), (gpu, toolchain_version, backend, variant)
     if other is None:
-        shown = views.provenance(catalog, manifest)
-        _print(as_json, shown, views.provenance_text(shown))
+        catalog, chosen = select_variants(registry, release, *which)
+        shown = [views.provenance(catalog, registry.manifest(catalog.name, r.id)) for r in chosen]
+        variants = {"name": catalog.name, "variants": {each["variant"]: each for each in shown}}
+        lines = [line for each in shown for line in ("", *views.provenance_text(each))]
+        _print(as_json, variants if len(shown) > 1 else shown[0], lines[1:])
         return
-    catalog, second = select_one(registry, other, gpu, toolchain_version, backend)
+    catalog, first = select_one(registry, release, *which)
+    manifest = registry.manifest(catalog.name, first.id)
+    catalog, second = select_one(registry, other, *which)
     newer = registry.manifest(catalog.name, second.id)
     compared = views.comparison(manifest, newer) | compare_behaviour(
         registry.backend, manifest, newer
@@ -93,21 +97,27 @@ def promote(
     gpu: GpuOption = None,
     toolchain_version: VersionOption = None,
     backend: BackendOption = None,
+    variant: VariantOption = None,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Point a channel at a release, or at all that another channel holds."""
-    from enginesmith.registry.references import short
+    from enginesmith.registry.references import ReleaseReference, short
     from enginesmith.registry.selection import select
 
     registry = _open(store)
-    catalog, releases = select(registry, release, gpu, toolchain_version, backend)
-    outcomes = registry.promote(catalog.name, [chosen.id for chosen in releases], channel)
+    catalog, releases = select(registry, release, gpu, toolchain_version, backend, variant)
+    source = ReleaseReference.parse(release)
+    ids, from_channel = [r.id for r in releases], None if source.is_release else source.selector
+    outcomes = registry.promote(catalog.name, ids, channel, from_channel)
     moves = list(zip(releases, outcomes, strict=True))
-    rows = [{"release": r.id, "target": r.target.model_dump(), "outcome": how} for r, how in moves]
+    rows = [
+        {"release": r.id, "target": r.target.model_dump(), "variant": r.variant, "outcome": how}
+        for r, how in moves
+    ]
     lines = [
         f"{catalog.name}@{channel} {'now' if how == 'moved' else 'already'} points at "
-        f"{short(r.id)} for {r.target}."
+        f"{short(r.id)} for {r.label}."
         for r, how in moves
     ]
     _print(as_json, {"name": catalog.name, "channel": channel, "releases": rows}, lines)
@@ -119,25 +129,31 @@ def rollback(
     gpu: GpuOption = None,
     toolchain_version: VersionOption = None,
     backend: BackendOption = None,
+    variant: VariantOption = None,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Move a channel back one release. Scheduled runs leave it there until a person moves it."""
     from enginesmith.registry.references import ReleaseReference, short
-    from enginesmith.registry.selection import select_one
+    from enginesmith.registry.selection import moved_last, select_variants
 
     reference = ReleaseReference.parse(channel)
     if reference.is_release:
         raise InputError(f"{reference} is a release. Name the channel to roll back: NAME@CHANNEL.")
     registry = _open(store)
-    _, was = select_one(registry, channel, gpu, toolchain_version, backend)
-    now = registry.rollback(reference.name, reference.selector, was.id)
-    document = {"name": reference.name, "channel": reference.selector, "was": was.id}
-    lines = [
-        f"{reference} went back from {short(was.id)} to {short(now.id)} for {now.target}.",
-        "Scheduled runs leave it there until someone promotes or builds to it.",
+    catalog, chosen = select_variants(registry, channel, gpu, toolchain_version, backend, variant)
+    moves = [
+        (was, registry.rollback(reference.name, reference.selector, was.id))
+        for was in moved_last(catalog, reference.selector, chosen)
     ]
-    _print(as_json, {**document, "release": now.id}, lines)
+    rows = {was.variant: {"was": was.id, "release": now.id} for was, now in moves}
+    document = {"name": reference.name, "channel": reference.selector, **rows[moves[0][0].variant]}
+    lines = [
+        f"{reference} went back from {short(was.id)} to {short(now.id)} for {now.label}."
+        for was, now in moves
+    ]
+    lines.append("Scheduled runs leave it there until someone promotes or builds to it.")
+    _print(as_json, document | ({} if None in rows else {"variants": rows}), lines)
 
 
 @app.command()
@@ -147,6 +163,7 @@ def revoke(
     gpu: GpuOption = None,
     toolchain_version: VersionOption = None,
     backend: BackendOption = None,
+    variant: VariantOption = None,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -157,7 +174,7 @@ def revoke(
     if "@" not in release:
         raise InputError("Revoking cannot be undone, so say which release: NAME@RELEASE.")
     registry = _open(store)
-    catalog, chosen = select_one(registry, release, gpu, toolchain_version, backend)
+    catalog, chosen = select_one(registry, release, gpu, toolchain_version, backend, variant)
     revoked = registry.revoke(catalog.name, chosen.id, reason)
     channels = catalog.channels_at().get(chosen.id, [])
     lines = [f"{catalog.name}@{short(chosen.id)} is revoked: {revoked.reason}"] + [
@@ -227,7 +244,7 @@ def verify(
 def gc(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
     keep: Annotated[
-        int, typer.Option(min=0, help="Keep this many newest releases per name and target.")
+        int, typer.Option(min=0, help="Keep this many newest releases per target and variant.")
     ] = 5,
     keep_days: Annotated[
         float, typer.Option(min=0, help="Keep releases made and cache entries used this recently.")

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from enginesmith.cli.output import JsonOption, StoreOption, print_json, stdout
+from enginesmith.cli.output import JsonOption, StoreOption, VariantOption, print_json, stdout
 
 app = typer.Typer()
 
@@ -18,24 +18,33 @@ def report(
         typer.Option("--output", "-o", help="A folder to write to. Default: one in the work area."),
     ] = None,
     run: Annotated[str | None, typer.Option(help="A run's id. Default: the last run.")] = None,
+    variant: VariantOption = None,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Get the last run's report and logs from the store, also of a run that failed."""
-    from enginesmith.pipeline.reports import export_run, find_run
+    from enginesmith.pipeline.reports import export_run, find_runs
     from enginesmith.pipeline.summary import describe_release
     from enginesmith.redaction import printable
     from enginesmith.settings import load_settings
     from enginesmith.store import open_store
 
     opened = open_store(store)
-    summary = find_run(opened, name, run)
-    folder = (output or load_settings().home / "reports" / f"{name}-{summary.id}").absolute()
-    page = export_run(opened, summary, folder)
-    failure = summary.failure and summary.failure.message
+    runs, documents, lines = find_runs(opened, name, run, variant), [], []
+    for summary in runs:
+        folder = (output or load_settings().home / "reports" / f"{name}-{summary.id}").absolute()
+        folder /= str(summary.variant_name) if output and len(runs) > 1 else ""
+        page, logs = export_run(opened, summary, folder), folder / "logs"
+        failure = summary.failure and summary.failure.message
+        documents.append(summary.document | {"failure": failure, "report": page, "logs": logs})
+        what = f"{name} ({summary.variant_name})" if summary.variant else name
+        ending = f"failed: {failure}" if failure else f"gave {describe_release(summary.document)}."
+        lines += [f"The run of {what} from {summary.started_at:%Y-%m-%d %H:%M %Z} {ending}"]
+        lines += [f"report: {page}", f"logs: {logs}"]
     if as_json:
-        print_json(summary.document | {"failure": failure, "report": page, "logs": folder / "logs"})
-        return
-    stdout.print(f"The run of {name} from {summary.started_at:%Y-%m-%d %H:%M %Z}", end=" ")
-    ending = f"failed: {failure}" if failure else f"gave {describe_release(summary.document)}."
-    stdout.print(printable(f"{ending}\nreport: {page}\nlogs: {folder / 'logs'}"))
+        # The top of the document is the run to read first.
+        first = next((each for each in documents if each["failure"]), documents[0])
+        variants = {each["variant"]: each for each in documents}
+        print_json(first | ({"variants": variants} if first["variant"] else {}))
+    else:
+        stdout.print(printable("\n".join(lines)))

@@ -7,10 +7,11 @@ from typing import Annotated
 
 import typer
 
-from enginesmith.cli.build import RemoteOption, RevalidateOption, run_build
-from enginesmith.cli.output import JsonOption, StoreOption, named_sources
+from enginesmith.cli.build import RemoteOption, RevalidateOption, build_here, run_and_print
+from enginesmith.cli.output import JsonOption, StoreOption, VariantOption, named_sources
 from enginesmith.cli.registry import BackendOption, GpuOption, ReleaseArgument, VersionOption
 from enginesmith.errors import InputError
+from enginesmith.fleet.connection import configure_prefect
 
 app = typer.Typer()
 
@@ -32,6 +33,7 @@ def ship(
     gpu: GpuOption = None,
     toolchain_version: VersionOption = None,
     backend: BackendOption = None,
+    variant: VariantOption = None,
     remote: RemoteOption = False,
     store: StoreOption = None,
     as_json: JsonOption = False,
@@ -39,10 +41,11 @@ def ship(
     """Publish a release plus an adapter. Later builds on that channel keep the adapter."""
     from enginesmith.pipeline.context import Options
     from enginesmith.pipeline.shipping import AdapterChanges, recipe_of
+    from enginesmith.pipeline.summary import BuildOutcome
     from enginesmith.recipe.schema import Adapter
     from enginesmith.registry import Registry
     from enginesmith.registry.references import ReleaseReference
-    from enginesmith.registry.selection import select_one
+    from enginesmith.registry.selection import select_variants
     from enginesmith.store import open_store
 
     if not adapters and not remove:
@@ -53,9 +56,10 @@ def ship(
     }
     opened, reference = open_store(store), ReleaseReference.parse(release)
     registry = Registry(opened)
-    catalog, chosen = select_one(registry, release, gpu, toolchain_version, backend)
-    catalog.check_not_revoked(chosen)
-    base = registry.manifest(catalog.name, chosen.id)
+    catalog, chosen = select_variants(registry, release, gpu, toolchain_version, backend, variant)
+    for each in chosen:
+        catalog.check_not_revoked(each)
+    bases = [registry.manifest(catalog.name, each.id) for each in chosen]
     options = Options(
         reproduce=shlex.join(
             ["enginesmith", *sys.argv[1:], *([] if revalidate else ["--revalidate"])]
@@ -63,7 +67,17 @@ def ship(
         channel=channel or ("latest" if reference.is_release else reference.selector),
         revalidate=revalidate,
     )
-    changes = AdapterChanges(added, remove or (), base)
-    # The fleet reads the release's recipe itself, because its folders are on the workers.
-    recipe = None if remote else recipe_of(base, opened)
-    run_build(recipe, opened, options, changes, remote=remote, as_json=as_json)
+    changes = [AdapterChanges(added, remove or (), base) for base in bases]
+
+    def run() -> BuildOutcome:
+        if not remote:
+            recipes = [recipe_of(base, opened) for base in bases]
+            return build_here([*zip(recipes, changes, strict=True)], opened, options)
+        configure_prefect()
+        from enginesmith.fleet.submit import submit_adapters
+
+        # The fleet reads a release's recipe itself, because its folders are on the workers.
+        onto = ",".join(f"{base.name}@{base.id}" for base in bases)
+        return submit_adapters(onto, changes[0], opened, options)
+
+    run_and_print(run, opened, as_json)

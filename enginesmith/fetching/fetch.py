@@ -12,7 +12,6 @@ from enginesmith.fetching.staging import finish, stage_files
 from enginesmith.fetching.targets import Machine, check_loads, choose
 from enginesmith.machine import BackendName
 from enginesmith.registry import Manifest
-from enginesmith.registry.catalog import Verdict
 from enginesmith.registry.reader import Reader
 from enginesmith.registry.references import ReleaseReference, short
 from enginesmith.store.disk import disk_errors, remove
@@ -41,7 +40,9 @@ def fetch(
     dest: str | os.PathLike[str],
     *,
     store: str | os.PathLike[str] | None = None,
+    variant: str | None = None,
     gpu: str | None = None,
+    gpus: int | None = None,
     toolchain_version: str | None = None,
     backend: BackendName | None = None,
     serving_path: str | os.PathLike[str] | None = None,
@@ -50,18 +51,19 @@ def fetch(
 ) -> Fetched:
     """Make `dest` a verified copy of NAME, NAME@CHANNEL or NAME@RELEASE. Only reads the store.
 
-    `gpu`, `toolchain_version` and `serving_path` describe where it will be served, if not here.
+    Without `variant`, it takes the first in the recipe's order that the machine can run. `gpu`,
+    `gpus`, `toolchain_version` and `serving_path` describe that machine, if it is not this one.
     `backend` chooses between an engine, which is preferred, and a release without one.
     Raises a subclass of `enginesmith.errors.EnginesmithError`, leaving `dest` as it was.
     """
-    reference = ReleaseReference.parse(release)
+    reference = ReleaseReference.parse(release, variant)
     if not os.fspath(dest):
         raise InputError("DEST is empty. Name the folder to fetch into.")
     if serving_path is not None and not Path(serving_path).is_absolute():
         raise InputError(f"The serving path {os.fspath(serving_path)!r} must start with /.")
     if backend not in (None, *get_args(BackendName)):
         raise InputError(f"The backend is {backend!r}. Use tensorrt or pytorch.")
-    here = Machine.detect(gpu, toolchain_version, backend)
+    here = Machine.detect(gpu, toolchain_version, backend, gpus)
     with disk_errors(os.fspath(dest)):
         destination = Destination(Path(dest))
         destination.check()
@@ -79,13 +81,19 @@ def fetch(
 
 def _resolve(
     registry: Reader, reference: ReleaseReference, here: Machine
-) -> tuple[Manifest, Verdict | None]:
+) -> tuple[Manifest, list[str]]:
+    """Return the release to fetch, and what the user should know about it."""
     catalog = registry.existing_catalog(reference.name)
     release = choose(reference, catalog.candidates(reference), here)
     registry.check_not_revoked(catalog, release)
     manifest = registry.manifest(reference.name, release.id)
     check_loads(manifest, here)
-    return manifest, catalog.failure(release.id)
+    warnings = []
+    if wrong := catalog.failure(release.id):
+        warnings.append(f"was judged wrong after it was published: {wrong.failure}")
+    if catalog.is_replaced(reference.selector, release):
+        warnings.append("gets no more updates, because the variants of its recipe have changed.")
+    return manifest, warnings
 
 
 def _fetch(
@@ -98,14 +106,9 @@ def _fetch(
 ) -> Fetched:
     _resolve(registry, reference, here)  # refuse before anything is written
     with dest.locked():
-        manifest, wrong = _resolve(registry, reference, here)  # the channel may have moved since
-        if wrong:
-            log.warning(
-                "warning: %s@%s was judged wrong after it was published: %s",
-                manifest.name,
-                short(manifest.id),
-                wrong.failure,
-            )
+        manifest, warnings = _resolve(registry, reference, here)  # the channel may have moved since
+        for warning in warnings:
+            log.warning("warning: %s@%s %s", manifest.name, short(manifest.id), warning)
         try:
             moved = stage_files(manifest, dest, registry.backend, progress)
         except IntegrityError as error:
@@ -133,7 +136,8 @@ def _keep_stale(
             and (receipt.release, manifest.name) == (manifest.id, reference.name)
         ):
             by_id = reference.is_release and manifest.id.startswith(reference.selector)
-            if by_id or receipt.selector == reference.selector:
+            is_meant = by_id or receipt.selector == reference.selector
+            if is_meant and reference.variant in (None, manifest.variant):
                 return manifest
         raise TransientError(f"{outage} {dest.path} holds no earlier copy of {reference} to keep.")
 

@@ -1,12 +1,13 @@
 """The recipes of a run over a whole folder, and what became of each."""
 
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 from enginesmith.errors import EnginesmithError, InputError
 from enginesmith.machine import Target
 from enginesmith.pipeline.summary import Failure, RunSummary
-from enginesmith.recipe import Recipe, load_recipe
+from enginesmith.recipe import Recipe, load_variants
 from enginesmith.toolchains import load_toolchain
 
 Row = dict[str, str]
@@ -14,29 +15,32 @@ Row = dict[str, str]
 _LONGEST_DETAIL = 500
 
 
-def load_recipes(paths: list[Path]) -> dict[Path, Recipe | Failure]:
-    """Read every recipe. Files that would move the same channel pointer all fail."""
-    loaded: dict[Path, Recipe | Failure] = {}
-    by_pointer: dict[tuple[str, Target], list[Path]] = {}
+def load_recipes(paths: list[Path]) -> dict[Path, list[Recipe] | Failure]:
+    """Read every file's variants. Files that build one name for the same target all fail."""
+    loaded: dict[Path, list[Recipe] | Failure] = {}
+    by_pointer: dict[tuple[str, Target], set[Path]] = {}
     for path in paths:
         try:
-            loaded[path] = recipe = load_recipe(path)
-            target = load_toolchain(recipe.toolchain).target
-            by_pointer.setdefault((recipe.name, target), []).append(path)
+            loaded[path] = recipes = load_variants(path)
         except EnginesmithError as error:
-            loaded[path] = Failure.of(error)
+            loaded[path], recipes = Failure.of(error), []
+        for recipe in recipes:
+            with suppress(EnginesmithError):  # planning reports it, for that variant alone
+                target = load_toolchain(recipe.toolchain).target
+                by_pointer.setdefault((recipe.name, target), set()).add(path)
     for (name, target), clashing in by_pointer.items():
         if len(clashing) > 1:
             clash = InputError(
-                f"{' and '.join(path.name for path in clashing)} each build '{name}' for {target}, "
-                "and a channel holds one release for that. Give each its own name."
+                f"{' and '.join(sorted(path.name for path in clashing))} each build '{name}' for "
+                f"{target}, and would replace each other's releases. Make them `variants` of one "
+                "recipe, or give each its own name."
             )
             loaded |= dict.fromkeys(clashing, Failure.of(clash))
     return loaded
 
 
 def describe(recipe: Path, run: RunSummary | Failure) -> Row:
-    """Return the row of one recipe, from its run or from why it could not be planned."""
+    """Return the row of one recipe or variant, from its run or from why it could not be planned."""
     failure = run if isinstance(run, Failure) else run.failure
     if failure:
         outcome, release, detail = "failed", "", _shortened(failure.message)
@@ -51,7 +55,9 @@ def describe(recipe: Path, run: RunSummary | Failure) -> Row:
             where = f" {'from' if run.channel_outcome == 'moved' else 'at'} {was}" if was else ""
             notes.append(f"{run.channel} {run.channel_outcome}{where}")
         detail = "; ".join(notes)
-    return {"recipe": recipe.name, "outcome": outcome, "release": release, "detail": detail}
+    variant = isinstance(run, RunSummary) and run.variant_name
+    row = {"recipe": recipe.name, "variant": variant or "", "outcome": outcome}
+    return row | {"release": release, "detail": detail}
 
 
 def _shortened(message: str) -> str:
@@ -65,9 +71,5 @@ def digest(rows: list[Row]) -> tuple[str, str]:
     counts = Counter(row["outcome"] for row in rows)
     names = ("rebuilt", *(["moved"] if counts["moved"] else []), "unchanged", "failed")
     headline = ", ".join(f"{counts[name]} {name}" for name in names)
-    lines = [
-        ": ".join(filter(None, (row["recipe"], row["outcome"], row["release"], row["detail"])))
-        for row in rows
-        if row["outcome"] != "unchanged"
-    ]
+    lines = [": ".join(filter(None, row.values())) for row in rows if row["outcome"] != "unchanged"]
     return headline, "\n".join(lines)

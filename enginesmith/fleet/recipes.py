@@ -4,20 +4,20 @@ import contextlib
 import json
 import os
 import shlex
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from enginesmith.errors import InputError, did_you_mean
 from enginesmith.hashing import key_of
 from enginesmith.pipeline.shipping import AdapterChanges, recipe_of
-from enginesmith.recipe import Recipe, load_recipe, parse_recipe
+from enginesmith.recipe import Recipe, parse_recipe, parse_variants
 from enginesmith.recipe.loading import read_recipe_file
 from enginesmith.recipe.parsing import parse_yaml
 from enginesmith.recipe.starter import name_for
-from enginesmith.registry import Registry
-from enginesmith.registry.selection import select_one
+from enginesmith.registry import Manifest, Registry
+from enginesmith.registry.selection import select_variants
 from enginesmith.settings import load_settings
 from enginesmith.sources.locations import STORE_PREFIX, Reference
 from enginesmith.sources.uploaded import upload
@@ -58,36 +58,60 @@ def name_of(given: str | dict[str, Any]) -> str:
     )
 
 
-def find_recipe(
+def _releases(given: str, store: Store, variant: str | None) -> Iterator[Manifest]:
+    """The releases of NAME@CHANNEL or NAME@RELEASE, or of several of these between commas."""
+    registry = Registry(store)
+    for reference in given.split(","):
+        catalog, chosen = select_variants(registry, reference, None, None, None, variant)
+        for release in chosen:
+            catalog.check_not_revoked(release)
+            yield registry.manifest(catalog.name, release.id)
+
+
+def read_given(
+    given: str | dict[str, Any], recipes: str | None, store: Store
+) -> tuple[Any, Path, str] | None:
+    """Return a `recipe` parameter's data, folder and name in errors. None if it names releases."""
+    folder, origin = _folder(recipes), "The recipe"
+    if isinstance(given, dict):
+        return given, folder, origin
+    if given.startswith(STORE_PREFIX):
+        return _uploaded(given, store), folder, origin
+    if "\n" in given or given.startswith("{"):
+        return parse_yaml(given, origin), folder, origin
+    path = _recipe_path(given, recipes)
+    return (read_recipe_file(path), path.parent, str(path)) if path else None
+
+
+def find_builds(
     given: str | dict[str, Any],
     recipes: str | None,
     store: Store,
     adapters: Mapping[str, Any],
     toolchain_version: str | None,
     remove_adapters: Sequence[str] = (),
-) -> tuple[Recipe, AdapterChanges]:
-    """Read the parameters of `build-engine`: its recipe, and the adapters to ship or remove."""
-    folder, release = _folder(recipes), None
-    if isinstance(given, dict):
-        recipe = parse_recipe(given, folder)
-    elif given.startswith(STORE_PREFIX):
-        recipe = parse_recipe(_uploaded(given, store), folder)
-    elif "\n" in given or given.startswith("{"):
-        recipe = parse_recipe(parse_yaml(given, "The recipe"), folder)
-    elif path := _recipe_path(given, recipes):
-        recipe, folder = load_recipe(path), path.parent
+    variant: str | None = None,
+) -> list[tuple[Recipe, AdapterChanges]]:
+    """Read the parameters of `build-engine`: each variant, and the adapters to ship or remove."""
+    bases: list[tuple[Recipe, Manifest | None]]
+    if found := read_given(given, recipes, store):
+        folder, bases = found[1], [(each, None) for each in parse_variants(*found, only=variant)]
     else:
-        catalog, chosen = select_one(Registry(store), given, None, None)
-        catalog.check_not_revoked(chosen)
-        release = Registry(store).manifest(catalog.name, chosen.id)
-        recipe = recipe_of(release, store)
-    origin = "The recipe with this run's parameters"
-    data = recipe.model_dump(mode="json", exclude_unset=True)
-    if toolchain_version:
-        data["toolchain"] = data.get("toolchain", {}) | {"version": toolchain_version}
-        recipe = parse_recipe(data, folder, origin)
-    added = adapters and parse_recipe(data | {"adapters": dict(adapters)}, folder, origin).adapters
-    return recipe, AdapterChanges(added, remove_adapters, release)
+        releases = _releases(str(given), store, variant)
+        folder, bases = _folder(recipes), [(recipe_of(each, store), each) for each in releases]
+    builds, origin = [], "The recipe with this run's parameters"
+    for recipe, release in bases:
+        data = recipe.written()
+        if toolchain_version:
+            data["toolchain"] = data.get("toolchain", {}) | {"version": toolchain_version}
+        changed = (
+            parse_recipe(data, folder, origin, recipe.variant) if toolchain_version else recipe
+        )
+        added = (
+            adapters and parse_recipe(data | {"adapters": dict(adapters)}, folder, origin).adapters
+        )
+        builds.append((changed, AdapterChanges(added, remove_adapters, release)))
+    return builds
 
 
 def _recipe_path(given: str, recipes: str | None) -> Path | None:
@@ -124,12 +148,19 @@ def within_reach(store: Store, source: Reference) -> Reference:
     return upload(source, store) if source.scheme == "folder" else source
 
 
-def upload_recipe(recipe: Recipe, store: Store) -> str:
-    """Store it with the folders that it names, and return what to pass as `recipe`."""
-    data = recipe.with_sources(partial(within_reach, store)).model_dump(
-        mode="json", exclude_unset=True
-    )
-    key = key_of(data)
+def upload_recipes(recipes: Sequence[Recipe], store: Store) -> str:
+    """Store a file's recipes with the folders that they name. Return what to pass as `recipe`."""
+    move = cache(partial(within_reach, store))
+    written = {recipe.variant_name: recipe.with_sources(move).written() for recipe in recipes}
+    if variant := recipes[0].variant:
+        # Those that were not asked for keep their place in the order, and are never read.
+        variants = {name: written.get(name, {}) for name in variant.order}
+        for keys in variants.values():
+            keys.pop("name", None)
+        data = {"name": recipes[0].name, "variants": variants}
+    else:
+        data = written[None]
+    key = key_of([data, variant.order] if variant else data)
     store.put("upload", key, None, Made(meta=data), replace=True)
     return STORE_PREFIX + key
 

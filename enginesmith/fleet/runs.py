@@ -36,7 +36,7 @@ def submit_step(plan: Plan, step: Step, ticket: str, store: str) -> FlowRun:
                 f"run-step/{pool}",
                 parameters={"step": step, "ticket": ticket, "store": store},
                 job_variables=job_variables(plan, step),
-                flow_run_name=f"{plan.name}: {step}",
+                flow_run_name=f"{plan.recipe.label}: {step}",
                 tags=[f"recipe:{plan.name}", f"gpu:{plan.target.gpu}"],
                 idempotency_key=ticket,
                 timeout=0,

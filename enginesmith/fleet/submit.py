@@ -1,7 +1,7 @@
 """Both ends of `build --remote`."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -11,17 +11,17 @@ from prefect.client.schemas.objects import FlowRun
 from prefect.deployments import run_deployment
 from prefect.exceptions import ObjectNotFound
 
-from enginesmith.errors import InputError
+from enginesmith.errors import EnginesmithError, InputError
 from enginesmith.fleet.connection import check_connection
-from enginesmith.fleet.recipes import upload_recipe, within_reach
+from enginesmith.fleet.recipes import upload_recipes, within_reach
 from enginesmith.fleet.runs import RunWatcher
 from enginesmith.pipeline.context import Options
 from enginesmith.pipeline.planning import make_plan
 from enginesmith.pipeline.shipping import AdapterChanges
-from enginesmith.pipeline.summary import Failure, RunSummary
+from enginesmith.pipeline.summary import BuildOutcome
 from enginesmith.recipe import Recipe
 from enginesmith.registry import check_channel
-from enginesmith.store import Made, Record, Store
+from enginesmith.store import Made, Store
 from enginesmith.values import Value
 
 log = logging.getLogger(__name__)
@@ -29,39 +29,54 @@ log = logging.getLogger(__name__)
 _DEPLOYMENT = "build-engine/default"
 
 
-class _Reply(Value):
-    """What the flow leaves in the store. Commands and workers of any version share this format."""
+def submit_recipes(recipes: Sequence[Recipe], store: Store, options: Options) -> BuildOutcome:
+    """Build a recipe, or its variants, on the fleet."""
+    _check_deployed(options)
+    parameters: dict[str, Any] = {}
+    if len(recipes) == 1:  # among several, one that cannot be planned must not stop the others
+        _check_before_upload(recipes[0], store)
+        parameters |= {"variant": recipes[0].variant_name} if recipes[0].variant else {}
+    return _submit(parameters | {"recipe": upload_recipes(recipes, store)}, store, options)
 
-    result: dict[str, Any] | None
-    report: Record | None
-    failure: Failure | None
+
+def submit_adapters(
+    releases: str, changes: AdapterChanges, store: Store, options: Options
+) -> BuildOutcome:
+    """Ship adapters onto releases, or take them off, on the fleet."""
+    _check_deployed(options)
+    added = {name: a.moved(partial(within_reach, store)) for name, a in changes.add.items()}
+    parameters = {
+        "recipe": releases,
+        "adapters": {name: adapter.model_dump() for name, adapter in added.items()},
+        "remove_adapters": list(changes.remove),
+    }
+    return _submit(parameters, store, options)
 
 
-def submit(
-    recipe: Recipe | None, store: Store, options: Options, changes: AdapterChanges
-) -> tuple[dict[str, Any], Record | None, Failure | None]:
-    """Build a recipe, or else `changes.release`, on the fleet.
-
-    Return the run's JSON document, the gate's report and any failure.
-    """
+def _check_deployed(options: Options) -> None:
     check_channel(options.channel)
+    check_deployed(_DEPLOYMENT)
+
+
+def check_deployed(deployment: str) -> None:
+    """Refuse to go on unless the Prefect server answers, and has this deployment."""
     check_connection()
     try:
         with get_client(sync_client=True) as client:
-            client.read_deployment_by_name(_DEPLOYMENT)
+            client.read_deployment_by_name(deployment)
     except ObjectNotFound:
-        raise InputError(f"The server has no {_DEPLOYMENT}. Run `enginesmith deploy`.") from None
-    parameters = options.model_dump(include={"channel", "rebuild", "revalidate"})
-    parameters["store"] = store.location
-    if recipe:
-        _check_before_upload(recipe, store)
-        parameters["recipe"] = upload_recipe(recipe, store)
-    elif release := changes.release:
-        added = {name: a.moved(partial(within_reach, store)) for name, a in changes.add.items()}
-        parameters["recipe"] = f"{release.name}@{release.id}"
-        parameters["adapters"] = {name: adapter.model_dump() for name, adapter in added.items()}
-        parameters["remove_adapters"] = list(changes.remove)
-    run = cast(FlowRun, run_deployment(_DEPLOYMENT, parameters=parameters, timeout=0))
+        raise InputError(f"The server has no {deployment}. Run `enginesmith deploy`.") from None
+
+
+def _submit(parameters: dict[str, Any], store: Store, options: Options) -> BuildOutcome:
+    parameters = parameters | options.model_dump(include={"channel", "rebuild", "revalidate"})
+    return BuildOutcome.model_validate(run_and_follow(_DEPLOYMENT, parameters, store))
+
+
+def run_and_follow(deployment: str, parameters: dict[str, Any], store: Store) -> dict[str, Any]:
+    """Start a run, show its log until it ends, and return the reply that it left in the store."""
+    parameters = parameters | {"store": store.location}
+    run = cast(FlowRun, run_deployment(deployment, parameters=parameters, timeout=0))
     log.info("Submitted as the run '%s'", run.name)
     show_new_lines = _log_follower(run)
     with RunWatcher(run) as watcher:
@@ -69,11 +84,7 @@ def submit(
             watcher.poll(show_new_lines)
     if (record := store.lookup("outcome", str(run.id))) is None:
         raise watcher.unexplained_end()
-    reply = _Reply.model_validate(record.meta)
-    if reply.result is None:
-        assert reply.failure is not None
-        raise reply.failure.error()
-    return reply.result, reply.report, reply.failure
+    return record.meta
 
 
 def _check_before_upload(recipe: Recipe, store: Store) -> None:
@@ -83,11 +94,12 @@ def _check_before_upload(recipe: Recipe, store: Store) -> None:
         make_plan(recipe, store)
 
 
-def reply_to_submitter(summary: RunSummary, store: Store) -> None:
-    """Leave a run's outcome where `submit` looks for it."""
-    result = summary.document if summary.results else None
-    reply = _Reply(result=result, report=summary.report, failure=summary.failure)
-    store.put("outcome", summary.id, None, Made(meta=reply.model_dump(mode="json")), replace=True)
+def reply_to_submitter(run_id: str, reply: Value, store: Store) -> None:
+    """Leave a run's outcome where `run_and_follow` looks for it."""
+    try:
+        store.put("outcome", run_id, None, Made(meta=reply.model_dump(mode="json")), replace=True)
+    except EnginesmithError as error:  # the store may be why the run failed
+        log.warning("The outcome was not stored: %s", error)
 
 
 def _log_follower(run: FlowRun) -> Callable[[], None]:

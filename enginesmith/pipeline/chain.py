@@ -50,4 +50,5 @@ def keys_of(plan: Plan) -> dict[str, str]:
 
 def _publish_inputs(plan: Plan) -> Inputs:
     shipped = {"shipped": sorted(plan.shipped)} if plan.shipped else {}
-    return {"name": plan.name, "licenses": plan.licenses, **shipped}
+    variant = {"variant": plan.recipe.variant_name} if plan.recipe.variant else {}
+    return {"name": plan.name, "licenses": plan.licenses, **shipped, **variant}

@@ -23,6 +23,8 @@ class Options(Value):
     scheduled: bool = False
     use_pools: bool = False
     """Steps run on other workers, so sources go through the store."""
+    group: str | None = None
+    """Shared by the runs of the variants that one command builds."""
 
     @property
     def checks_again(self) -> bool:

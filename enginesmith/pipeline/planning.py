@@ -17,7 +17,7 @@ from enginesmith.model.tokens import VOCABULARY_FILES
 from enginesmith.pipeline.folders import about
 from enginesmith.pipeline.plan import Part, Plan, name_sources
 from enginesmith.pipeline.preflight import check_local_weights, check_tokenizer
-from enginesmith.recipe import Recipe, load_recipe
+from enginesmith.recipe import Recipe, load_variants
 from enginesmith.recipe.loading import check_without_model
 from enginesmith.runtimes import drop_doubted, load_runtime, offered_runtimes
 from enginesmith.serving.digest import code_digest
@@ -40,13 +40,9 @@ from enginesmith.values import Dtype
 _LENGTH_FLAGS = {"max_seq_len", "max_input_len", "max_output_len", "max_num_tokens"}
 
 
-def load_checked(path: Path, store: Store) -> Recipe:
-    """Load a recipe. If it has mistakes, plan what is left of it, and report all of them."""
-    with all_mistakes() as found:
-        recipe = load_recipe(path)
-        if found:
-            make_plan(recipe, store)
-    return recipe
+def load_checked(path: Path, store: Store, variant: str | None = None) -> list[Recipe]:
+    """Load a file's recipes. If one has mistakes, plan what is left of it, and report them all."""
+    return load_variants(path, variant, lambda recipe: make_plan(recipe, store))
 
 
 def make_plan(recipe: Recipe, store: Store, *, download: bool = False) -> Plan:

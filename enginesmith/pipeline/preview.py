@@ -39,6 +39,7 @@ def preview(context: Context) -> dict[str, Any]:
     estimates = estimate(plan.model.request, plan.model.engine)
     return {
         "name": plan.name,
+        "variant": plan.recipe.variant_name,
         "target": plan.target.model_dump(),
         "release": progress and progress.release and progress.release.id,
         "keys": summary.keys,

@@ -60,7 +60,7 @@ def standing_release(context: Context) -> Manifest | None:
 def reasons_to_run(context: Context) -> dict[str, list[str]]:
     """Return, by stage name, why it would run: what differs from the name's last release."""
     inputs, options = inputs_of(context.plan), context.options
-    last = context.registry.last(context.plan.name)
+    last = context.registry.last(context.plan.name, context.plan.recipe.variant_name)
     reasons = {
         name: differences(last.inputs.get(name, {}), inputs[name])
         or ["a new release" if name == "publish" else "not in the store"]

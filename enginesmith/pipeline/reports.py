@@ -5,7 +5,9 @@ import shutil
 from pathlib import Path
 
 from enginesmith.errors import InputError
+from enginesmith.hashing import key_of
 from enginesmith.pipeline.summary import RunSummary, StageResult, describe_release
+from enginesmith.recipe.schema import Variant
 from enginesmith.redaction import printable
 from enginesmith.registry import Registry
 from enginesmith.store import Record, Store
@@ -24,7 +26,13 @@ def summary_markdown(summary: RunSummary) -> str:
     rows = [["Stage", "State", "Why it ran", "Seconds", "Worker"], ["---"] * 5]
     rows += map(_row, summary.results)
     blocks += ["\n".join(f"| {' | '.join(row)} |" for row in rows)] if summary.results else []
-    facts = [summary.name, summary.target, f"{summary.started_at:%Y-%m-%d %H:%M %Z}", summary.id]
+    facts = [
+        summary.name,
+        summary.variant_name,
+        summary.target,
+        f"{summary.started_at:%Y-%m-%d %H:%M %Z}",
+        summary.id,
+    ]
     blocks.append(_code(", ".join(str(fact) for fact in facts if fact)))
     blocks += ["### Warnings", _fenced("\n".join(summary.warnings))] if summary.warnings else []
     return "\n\n".join(blocks) + "\n"
@@ -48,23 +56,47 @@ def _fenced(text: str) -> str:
     return f"{fence}text\n{printable(text)}\n{fence}"
 
 
-def find_run(store: Store, name: str, run_id: str | None) -> RunSummary:
-    """Return the stored summary of a run of `name`: the one with this id, or else the last."""
+def find_runs(
+    store: Store, name: str, run_id: str | None, variant: str | None = None
+) -> list[RunSummary]:
+    """Return the stored run of `name` with this id, or else its last run of each variant."""
     check_name(name, "NAME")
-    kind, key = ("run", check_name(run_id, "--run")) if run_id else ("last-run", name)
-    record = store.lookup(kind, key)
-    if record and record.meta["name"] == name:
-        return RunSummary.model_validate(record.meta)
-    if not run_id and (release := Registry(store).last(name)):  # `gc` took it, or format 1 ran it
-        return RunSummary(
-            id="unknown",
-            name=name,
-            started_at=release.created_at,
-            target=release.target,
-            release=release.id,
-        )
-    which = f"run {run_id}" if run_id else "run"
+    if run_id:
+        found = [_stored_run(store, name, "run", check_name(run_id, "--run"))]
+    else:
+        found = [last := _last_run(store, name, variant)]
+        if last and last.variant and not variant:
+            order = last.variant.order or Registry(store).catalog(name).order_with(
+                last.variant.name, last.channel
+            )
+            found = [_last_run(store, name, each) for each in order]
+    if runs := [run for run in found if run]:
+        return runs
+    which = f"run {run_id}" if run_id else f"run of the variant '{variant}'" if variant else "run"
     raise InputError(f"{store.location} has no {which} of '{name}'. Check the name and --store.")
+
+
+def _stored_run(store: Store, name: str, kind: str, key: str) -> RunSummary | None:
+    record = store.lookup(kind, key)
+    return (
+        RunSummary.model_validate(record.meta) if record and record.meta["name"] == name else None
+    )
+
+
+def _last_run(store: Store, name: str, variant: str | None) -> RunSummary | None:
+    if run := _stored_run(store, name, "last-run", key_of([name, variant]) if variant else name):
+        return run
+    release = Registry(store).last(name, variant)  # `gc` took the run, or format 1 ran it
+    if release is None or variant not in (None, release.variant):
+        return None
+    return RunSummary(
+        id="unknown",
+        name=name,
+        variant=Variant(name=release.variant) if release.variant else None,
+        started_at=release.created_at,
+        target=release.target,
+        release=release.id,
+    )
 
 
 def export_run(store: Store, summary: RunSummary, out: Path) -> Path:

@@ -100,7 +100,8 @@ class Runner:
             hint = f"Report and logs: {shlex.join([*command, '--store', store.location])}"
             previous, channel = self.context.previous_release, self.context.options.channel
             stays = f", and {channel} stays at {self.plan.name}@{previous[:12]}" if previous else ""
-            message = f"{self.failure.message}\nNothing was published{stays}. {hint}"
+            what = "This variant was not" if self.plan.recipe.variant else "Nothing was"
+            message = f"{self.failure.message}\n{what} published{stays}. {hint}"
             self.failure = self.failure.model_copy(update={"message": message})
 
     def enter_step(self, step: Step) -> None:
@@ -186,6 +187,7 @@ class Runner:
         return RunSummary(
             id=self.id,
             name=self.plan.name,
+            variant=self.plan.recipe.variant,
             started_at=self.context.started_at,
             target=self.plan.target,
             keys=keys_of(self.plan),

@@ -11,8 +11,9 @@ from pathlib import Path
 from enginesmith.errors import InputError, did_you_mean
 from enginesmith.pipeline.plan import Plan
 from enginesmith.recipe import Recipe, parse_recipe
-from enginesmith.recipe.schema import Adapter
+from enginesmith.recipe.schema import Adapter, Variant
 from enginesmith.registry import Manifest, Registry
+from enginesmith.registry.catalog import Pointer
 from enginesmith.sources.uploaded import upload
 from enginesmith.store import Store
 from enginesmith.toolchains import load_toolchain
@@ -29,14 +30,26 @@ class AdapterChanges:
 
 
 def channel_release(recipe: Recipe, registry: Registry, channel: str) -> Manifest | None:
-    """Return the channel's release that is nearest to the recipe's target, if it has any."""
-    target = load_toolchain(recipe.toolchain).target
-    nearest = max(
-        registry.catalog(recipe.name).channels.get(channel, []),
-        key=lambda p: (p.target == target, p.target.gpu == target.gpu, p.history[-1].at),
-        default=None,
+    """Return the channel's release that is nearest to the recipe's variant and target, if any."""
+    target, catalog = load_toolchain(recipe.toolchain).target, registry.catalog(recipe.name)
+
+    def nearness(pointer: Pointer) -> tuple[object, ...]:
+        return (
+            not catalog.is_replaced(channel, catalog.release(pointer.release)),
+            pointer.variant == recipe.variant_name,
+            pointer.target == target,
+            pointer.target.gpu == target.gpu,
+            pointer.history[-1].at,
+        )
+
+    if not (nearest := max(catalog.channels.get(channel, []), key=nearness, default=None)):
+        return None
+    release = registry.manifest(recipe.name, nearest.release)
+    siblings = set(recipe.variant.order if recipe.variant else ()) - {recipe.variant_name}
+    # A new variant starts with the adapters of the others, unless it is of another model.
+    return (
+        None if release.variant in siblings and release.recipe["model"] != recipe.model else release
     )
-    return registry.manifest(recipe.name, nearest.release) if nearest else None
 
 
 def with_shipped_adapters(
@@ -90,7 +103,9 @@ def recipe_of(release: Manifest, store: Store) -> Recipe:
     if calibration := store.lookup("calibration", release.keys["checkpoint"]):
         data["quantization"] = data["quantization"] | {"calibration": calibration.meta["prompts"]}
     commits = {source["location"]: source["revision"] for source in release.sources.values()}
-    recipe = parse_recipe(data, Path("/"), f"The recipe of {release.name}@{release.id[:12]}")
+    origin = f"The recipe of {release.name}@{release.id[:12]}"
+    variant = Variant(name=release.variant) if release.variant else None
+    recipe = parse_recipe(data, Path("/"), origin, variant)
     return recipe.with_sources(lambda s: replace(s, revision=commits.get(str(s), s.revision)))
 
 

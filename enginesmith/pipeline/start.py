@@ -1,5 +1,9 @@
 """From a recipe and a run's options to the context of its stages."""
 
+import uuid
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
 from enginesmith.errors import IntegrityError
 from enginesmith.pipeline.context import Context, Options
 from enginesmith.pipeline.planning import make_plan
@@ -9,9 +13,34 @@ from enginesmith.pipeline.shipping import (
     check_same_sources,
     with_shipped_adapters,
 )
+from enginesmith.pipeline.summary import Failure, RunSummary
 from enginesmith.recipe import Recipe
 from enginesmith.registry import Registry, check_channel
 from enginesmith.store import Store
+
+
+@dataclass(frozen=True)
+class BuildRequest:
+    """One of several runs that a command asks for: a variant, or a recipe of the nightly."""
+
+    recipe: Recipe
+    options: Options
+    changes: AdapterChanges = field(default_factory=AdapterChanges)
+
+    def plan(self, store: Store) -> Context:
+        """Return the context of its stages."""
+        return plan_run(self.recipe, store, self.options, self.changes)
+
+    def failed(self, error: Exception) -> RunSummary:
+        """Return the summary of its run, for an error that came before any stage."""
+        return RunSummary(
+            id=uuid.uuid4().hex[:12],
+            name=self.recipe.name,
+            variant=self.recipe.variant,
+            started_at=datetime.now(UTC),
+            channel=self.options.channel,
+            failure=Failure.of(error),
+        )
 
 
 def plan_run(
@@ -35,12 +64,14 @@ def plan_run(
         previous = None
         notes.append(f"Any adapter that was shipped must be shipped again. {error}")
     full, shipped = with_shipped_adapters(recipe, store, changes.release or previous, changes)
+    variant = f" --variant {recipe.variant.name}" if recipe.variant else ""
     notes += [
         f"The adapter '{name}' was shipped from {origin}, and stays until "
-        f"`enginesmith ship {recipe.name}@{options.channel} --remove {name}`."
+        f"`enginesmith ship {recipe.name}@{options.channel}{variant} --remove {name}`."
         for name, origin in shipped.items()
     ]
     plan = make_plan(full, store, download=download)
     plan = plan.model_copy(update={"shipped": shipped, "warnings": (*plan.warnings, *notes)})
     check_same_sources(plan, changes)
-    return Context(plan, store, options, started_at, previous.id if previous else None)
+    replaces = previous.id if previous and previous.variant == recipe.variant_name else None
+    return Context(plan, store, options, started_at, replaces)

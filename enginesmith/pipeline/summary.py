@@ -1,10 +1,13 @@
 """What a run did, stage by stage. It is shown in Prefect, printed by `build`, and stored."""
 
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, Literal, Self
 
 from enginesmith import errors
+from enginesmith.hashing import key_of
 from enginesmith.machine import Target
+from enginesmith.recipe.schema import Variant
 from enginesmith.redaction import redact
 from enginesmith.registry import Outcome
 from enginesmith.store import Made, Record, Store
@@ -34,6 +37,18 @@ class Failure(Value):
         kind = next((kind for kind in _KINDS if isinstance(error, kind)), errors.StageError)
         expected = isinstance(error, errors.EnginesmithError)
         return cls(kind=kind.__name__, message=str(error) if expected else redact(repr(error)))
+
+    @classmethod
+    def of_variants(cls, failures: Mapping[str, Self | None]) -> Self | None:
+        """Return one failure that tells of every variant that has one, or None if none has."""
+        failed = {name: failure for name, failure in failures.items() if failure}
+        if not failed:
+            return None
+        kinds = {failure.kind for failure in failed.values()}
+        lines = [f"{len(failed)} of {len(failures)} variants failed."] if len(failures) > 1 else []
+        lines += [f"variant {name}: {failure.message}" for name, failure in failed.items()]
+        kind = kinds.pop() if len(kinds) == 1 else errors.StageError.__name__
+        return cls(kind=kind, message="\n".join(lines))
 
     def error(self) -> errors.EnginesmithError:
         kinds = {kind.__name__: kind for kind in _KINDS}
@@ -65,6 +80,7 @@ class RunSummary(Value):
 
     id: str
     name: str
+    variant: Variant | None = None
     started_at: datetime
     target: Target | None = None
     keys: dict[str, str] = {}
@@ -78,6 +94,10 @@ class RunSummary(Value):
     report: Record | None = None
     """The gate's report and the runtimes' logs."""
     failure: Failure | None = None
+
+    @property
+    def variant_name(self) -> str | None:
+        return self.variant.name if self.variant else None
 
     @property
     def states(self) -> dict[str, State]:
@@ -95,6 +115,7 @@ class RunSummary(Value):
         shown = {"label", "state", "reasons", "worker", "seconds"}
         return {
             "name": self.name,
+            "variant": self.variant_name,
             "run": self.id,
             "release": self.release,
             "target": self.target and self.target.model_dump(),
@@ -110,6 +131,37 @@ class RunSummary(Value):
         made = Made(meta=self.model_dump(mode="json"))
         store.put("run", self.id, None, made, replace=True)
         store.put("last-run", self.name, None, made, replace=True)
+        if self.variant:
+            store.put("last-run", key_of([self.name, self.variant.name]), None, made, replace=True)
+
+
+class BuildOutcome(Value):
+    """What became of one `build`. Commands and workers of any version share this format."""
+
+    result: dict[str, Any] | None
+    """The JSON document. None if a recipe without variants could not be planned."""
+    report: Record | None
+    failure: Failure | None
+    reports: dict[str, Record] = {}
+    """By variant, the gate's report."""
+
+    @classmethod
+    def of(cls, runs: Sequence[RunSummary]) -> Self:
+        """Combine the runs of a recipe's variants, or take the one run of a recipe without any."""
+        if (first := runs[0]).variant is None:
+            result = first.document if first.results else None
+            return cls(result=result, report=first.report, failure=first.failure)
+        named = {str(run.variant_name): run for run in runs}
+        documents = {
+            name: run.document | {"error": run.failure and run.failure.message}
+            for name, run in named.items()
+        }
+        return cls(
+            result={"name": first.name, "variants": documents},
+            report=None,
+            failure=Failure.of_variants({name: run.failure for name, run in named.items()}),
+            reports={name: run.report for name, run in named.items() if run.report},
+        )
 
 
 def describe_release(document: dict[str, Any]) -> str:

@@ -1,6 +1,7 @@
 """From a file or a mapping to a recipe that no longer depends on where it was read."""
 
 import os
+from collections.abc import Callable
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,8 @@ from enginesmith.gpus import find_gpu
 from enginesmith.mistakes import MAX_SHOWN, all_mistakes, checking, mistake
 from enginesmith.prompts import checked_prompts, read_prompts
 from enginesmith.recipe.parsing import MAX_RECIPE_BYTES, parse_yaml
-from enginesmith.recipe.schema import Recipe
+from enginesmith.recipe.schema import Recipe, Variant
+from enginesmith.recipe.variants import split_variants
 from enginesmith.sources.locations import Reference
 from enginesmith.toolchains.flags import interpret_flags, read_flags
 from enginesmith.toolchains.settings import MAX_CALIBRATION_PROMPTS
@@ -26,6 +28,8 @@ _STAND_INS: dict[tuple[int | str, ...], str] = {
     ("toolchain", "name"): "tensorrt_llm",
 }
 _MAX_ROUNDS = 5
+
+Check = Callable[[Recipe], object]
 
 
 def read_recipe_file(path: Path) -> Any:
@@ -39,7 +43,64 @@ def load_recipe(path: str | Path) -> Recipe:
     return parse_recipe(read_recipe_file(path), path.absolute().parent, str(path))
 
 
-def parse_recipe(data: Any, folder: Path, origin: str = "The recipe") -> Recipe:
+def load_variants(
+    path: str | Path, only: str | None = None, check_further: Check | None = None
+) -> list[Recipe]:
+    """A recipe for each of a file's variants, or for `only` one; or else the file's one recipe.
+
+    `check_further` is given what is left of a recipe that has mistakes, to find the others.
+    """
+    path = Path(path)
+    data = read_recipe_file(path)
+    return parse_variants(data, path.absolute().parent, str(path), only, check_further)
+
+
+def parse_variants(
+    data: Any,
+    folder: Path,
+    origin: str = "The recipe",
+    only: str | None = None,
+    check_further: Check | None = None,
+) -> list[Recipe]:
+    """The recipes in data that has been read, as `load_variants` gives those in a file."""
+
+    def parsed(data: Any, variant: Variant | None) -> Recipe:
+        with all_mistakes() as mistakes:
+            recipe = parse_recipe(data, folder, origin, variant)
+            if mistakes and check_further:
+                check_further(recipe)
+        return recipe
+
+    base, variants = split_variants(data, origin)
+    if only is not None and only not in variants:
+        raise InputError(f"{origin} has no variant '{only}'.{did_you_mean(only, variants)}")
+    if not variants:
+        return [parsed(base, None)]
+    recipes, found = [], dict[str, list[str]]()
+    for name in [only] if only else variants:
+        try:
+            recipes.append(parsed(variants[name], Variant(name=name, order=tuple(variants))))
+        except InputError as error:
+            for message in str(error).split("\n"):
+                found.setdefault(message, []).append(name)
+    # What is wrong in every variant is said once.
+    problems = [
+        message if len(where) == len(variants) > 1 else f"variant {', '.join(where)}: {message}"
+        for message, where in found.items()
+    ]
+    if not problems and len({recipe.toolchain.name for recipe in recipes}) > 1:
+        problems.append(
+            f"{origin}: its variants use both torch and tensorrt_llm, and a name holds the engines "
+            "of one toolchain. Give those of the other a recipe of their own."
+        )
+    if problems:
+        raise InputError("\n".join(problems[:MAX_SHOWN]))
+    return recipes
+
+
+def parse_recipe(
+    data: Any, folder: Path, origin: str = "The recipe", variant: Variant | None = None
+) -> Recipe:
     """The recipe in `data`, with its folders made absolute from `folder` and its prompts read in.
 
     Within `all_mistakes`, a recipe with mistakes is returned without its wrong values, so that
@@ -50,8 +111,13 @@ def parse_recipe(data: Any, folder: Path, origin: str = "The recipe") -> Recipe:
             f"{origin} must be a mapping with at least `name` and `model`. "
             "`enginesmith init MODEL` writes one."
         )
+    if data.get("variant") is not None:
+        raise InputError(f"{origin}: unknown key 'variant'. Did you mean 'variants'?")
+    if "variants" in data:
+        raise InputError(f"{origin} has `variants`, and only one recipe can be used here.")
     with all_mistakes():
-        return _located(_with_prompts(_validated(data, origin), folder), folder)
+        recipe = _located(_with_prompts(_validated(data, origin), folder), folder)
+        return recipe.model_copy(update={"variant": variant}) if variant else recipe
 
 
 def check_without_model(recipe: Recipe) -> None:

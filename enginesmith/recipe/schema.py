@@ -11,7 +11,7 @@ from enginesmith.serving.settings import ServingSettings
 from enginesmith.sources.locations import Kind, Reference
 from enginesmith.toolchains.flags import read_flags
 from enginesmith.toolchains.settings import Quantization, ToolchainSettings
-from enginesmith.values import MAX_ADAPTERS, MAX_DRAFT_TOKENS, Count, Dtype, Name, Section
+from enginesmith.values import MAX_ADAPTERS, MAX_DRAFT_TOKENS, Count, Dtype, Name, Section, Value
 
 MAX_RANKS = 1024
 
@@ -75,7 +75,17 @@ class Draft(Pinnable):
         return {"model": data} if isinstance(data, str) else data
 
 
+class Variant(Value):
+    """Which of a file's variants a recipe is."""
+
+    name: Name
+    order: tuple[Name, ...] = ()
+    """All the file's variants. Empty where the recipe was read back from a release."""
+
+
 class Recipe(Pinnable):
+    """What to build. A file with `variants` gives one of these for each."""
+
     name: Name
     model: Location
     dtype: Literal["auto", Dtype] = "auto"
@@ -89,6 +99,23 @@ class Recipe(Pinnable):
     gate: GateSettings = Field(default=GateSettings(), alias="validate")
     serving: ServingSettings = ServingSettings()
     benchmark: BenchSettings | None = None
+    variant: Variant | None = None
+    """Not a key that people write: loading sets it."""
+
+    _other_keys = ("variants",)
+
+    @property
+    def variant_name(self) -> str | None:
+        return self.variant.name if self.variant else None
+
+    @property
+    def label(self) -> str:
+        """Its name and its variant's, for logs and the names of runs."""
+        return f"{self.name} ({self.variant.name})" if self.variant else self.name
+
+    def written(self) -> dict[str, Any]:
+        """The keys that were given, which `parse_recipe` reads back."""
+        return self.model_dump(mode="json", exclude_unset=True, exclude={"variant"})
 
     @model_validator(mode="before")
     @classmethod

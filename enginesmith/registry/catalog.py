@@ -6,6 +6,7 @@ checks it against the manifests and revocations.
 """
 
 from bisect import insort
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Literal, TypeVar
 
@@ -13,7 +14,7 @@ from pydantic import AwareDatetime, BaseModel
 
 from enginesmith.errors import InputError, did_you_mean
 from enginesmith.machine import Target
-from enginesmith.registry.manifest import Manifest
+from enginesmith.registry.manifest import Manifest, format_for
 from enginesmith.registry.references import ReleaseReference, short
 from enginesmith.store.documents import Document
 from enginesmith.values import Name, Value
@@ -46,7 +47,9 @@ class Release(Value):
     created_at: AwareDatetime
     size: int
     revoked: Revocation | None = None
+    variant: Name | None = None
     tp_size: int | None = None
+    ranks: int | None = None
     recovered_at: AwareDatetime | None = None
     """When it was found missing from the catalog. gc counts its age from then."""
 
@@ -58,9 +61,21 @@ class Release(Value):
             target=manifest.target,
             created_at=manifest.created_at,
             size=manifest.size,
+            variant=manifest.variant,
             tp_size=manifest.tp_size,
+            ranks=manifest.ranks,
             recovered_at=recovered_at,
         )
+
+    @property
+    def label(self) -> str:
+        """What tells it from the other releases of a channel."""
+        return describe_target(self.target, self.variant)
+
+
+def describe_target(target: Target, variant: str | None) -> str:
+    """Return a target in words, after the variant's name if there is one."""
+    return f"{variant} ({target})" if variant else str(target)
 
 
 class Move(Value):
@@ -68,15 +83,20 @@ class Move(Value):
     action: Action
     at: AwareDatetime
     by: str
+    group: str | None = None
+    """Shared by the variants that one command moved, so that they can be rolled back together."""
 
 
 _Item = TypeVar("_Item", Move, Verdict)
 
 
 class Pointer(BaseModel, defer_build=True):
-    """A channel's release for one target."""
+    """A channel's release for one target and variant."""
 
     target: Target
+    variant: Name | None = None
+    order: tuple[Name, ...] = ()
+    """All the variants that its recipe had at `as_of`, in the recipe's order."""
     history: list[Move]
     as_of: AwareDatetime
     """When the newest run or person that chose the current release set out."""
@@ -88,6 +108,12 @@ class Pointer(BaseModel, defer_build=True):
     @property
     def held(self) -> bool:
         return self.history[-1].action == "rollback"
+
+    @property
+    def arrival(self) -> Move:
+        """The move that brought the current release, rather than a rollback that returned to it."""
+        moves = [move for move in self.history if move.release == self.release]
+        return next((move for move in reversed(moves) if move.action != "rollback"), moves[0])
 
     def earlier(self) -> list[str]:
         """Where successive rollbacks lead, nearest first; never to what was rolled back from."""
@@ -111,6 +137,13 @@ class Catalog(Document):
     collected: list[str] = []
     """The ids that gc removed, so that a manifest it has yet to delete is not taken for a loss."""
 
+    newest_format = 2
+
+    def encode(self) -> bytes:
+        """Write the oldest format that says all of it, so that older clients go on reading it."""
+        needed = max((format_for(r.variant) for r in self.releases), default=1)
+        return Document.encode(self.model_copy(update={"format_version": needed}))
+
     def add(self, release: Release) -> None:
         """List a release that was missing, in its place by age."""
         insort(self.releases, release, key=lambda each: each.created_at)
@@ -131,10 +164,11 @@ class Catalog(Document):
         lacked = []
         for channel, pointers in other.channels.items():
             for theirs in pointers:
-                if (mine := self.pointer(channel, theirs.target)) is None:
-                    mine = Pointer(target=theirs.target, history=[], as_of=theirs.as_of)
+                if (mine := self.pointer(channel, theirs.target, theirs.variant)) is None:
+                    mine = theirs.model_copy(update={"history": []})
                     self.channels.setdefault(channel, []).append(mine)
-                mine.as_of = max(mine.as_of, theirs.as_of)
+                if theirs.as_of > mine.as_of:
+                    mine.as_of, mine.order = theirs.as_of, theirs.order
                 if _catch_up(mine.history, theirs.history):
                     lacked.append(f"the last moves of the channel '{channel}'")
         for release_id, verdicts in other.verdicts.items():
@@ -179,14 +213,42 @@ class Catalog(Document):
             raise InputError(f"'{self.name}' has no channel '{channel}'.{hint}")
         return self.channels[channel]
 
-    def pointer(self, channel: str, target: Target) -> Pointer | None:
-        return next((p for p in self.channels.get(channel, []) if p.target == target), None)
+    def pointer(self, channel: str, target: Target, variant: str | None = None) -> Pointer | None:
+        pointers = self.channels.get(channel, [])
+        return next((p for p in pointers if (p.target, p.variant) == (target, variant)), None)
+
+    def variant_order(self, channel: str) -> list[str | None]:
+        """The channel's variants in its latest recipe's order, then those of earlier recipes.
+
+        None stands for the releases of a recipe without variants.
+        """
+        pointers = _newest_first(self.channels.get(channel, []))
+        return list(dict.fromkeys(name for p in pointers for name in p.order or [None]))
+
+    def is_replaced(self, channel: str, release: Release) -> bool:
+        """Whether a later form of the release's recipe, which lacks its variant, has been built.
+
+        Two recipes may share a name, so only one with its target or one of its variants counts.
+        """
+        if (own := self.pointer(channel, release.target, release.variant)) is None:
+            return False
+        related = (
+            p for p in self.channels[channel] if p.target == own.target or {*p.order} & {*own.order}
+        )
+        return release.variant not in (_newest_first(related)[0].order or [None])
 
     def candidates(self, reference: ReleaseReference) -> list[Release]:
-        """The release with that id, or a channel's releases: one per target."""
+        """The release with that id, or a channel's releases in the order of their variants."""
         if reference.is_release:
-            return [self.release(reference.selector)]
-        return [self.release(pointer.release) for pointer in self.pointers(reference.selector)]
+            releases = [self.release(reference.selector)]
+        else:
+            releases = [self.release(p.release) for p in self.pointers(reference.selector)]
+            order = self.variant_order(reference.selector)
+            releases.sort(key=lambda release: order.index(release.variant))
+        if chosen := [r for r in releases if reference.variant in (None, r.variant)]:
+            return chosen
+        hint = did_you_mean(str(reference.variant), {r.variant for r in releases if r.variant})
+        raise InputError(f"{reference} has no variant '{reference.variant}'.{hint}")
 
     def channels_at(self) -> dict[str, list[str]]:
         """By release id, the channels that point at it now."""
@@ -222,31 +284,58 @@ class Catalog(Document):
                 "`enginesmith build RECIPE --revalidate`."
             )
 
-    def move(self, channel: str, move: Move, as_of: datetime) -> Outcome:
+    def move(
+        self, channel: str, move: Move, as_of: datetime, order: tuple[str, ...] = ()
+    ) -> Outcome:
+        """Point the channel at a release, unless a hold or a later decision stands against that.
+
+        `order` names all the variants of the release's recipe, where the caller knows them.
+        """
         release = self.release(move.release)
-        pointer = self.pointer(channel, release.target)
+        target, variant = release.target, release.variant
+        pointer = self.pointer(channel, target, variant)
         if pointer and move in pointer.history:
             return "moved"  # this very write landed, though its answer was lost
         self.check_promotable(release)
         same = pointer is not None and pointer.release == release.id
-        if move.action == "scheduled" and (self._is_held(channel) or (pointer and pointer.held)):
+        is_held = self._is_held(channel, variant) or (pointer and pointer.held)
+        if move.action == "scheduled" and is_held:
             return "unchanged" if same else "held"
+        order = (order or self.order_with(variant, channel)) if variant else ()
         if pointer is None:
-            pointer = Pointer(target=release.target, history=[move], as_of=as_of)
-            self.channels.setdefault(channel, []).append(pointer)
+            new = Pointer(target=target, variant=variant, order=order, history=[move], as_of=as_of)
+            self.channels.setdefault(channel, []).append(new)
             return "moved"
         if move.action in ("build", "scheduled") and as_of < pointer.as_of:
             return "unchanged" if same else "superseded"
-        pointer.as_of = max(as_of, pointer.as_of)
+        pointer.as_of, pointer.order = max(as_of, pointer.as_of), order
         if not same or pointer.held:
             pointer.history.append(move)
         return "unchanged" if same else "moved"
 
-    def _is_held(self, channel: str) -> bool:
-        """For every target, or an upgrade would bring back what was rolled back."""
-        moves = [move for pointer in self.channels.get(channel, []) for move in pointer.history]
+    def order_with(self, variant: str, channel: str) -> tuple[str, ...]:
+        """The latest order that has this variant: on the channel, or else on any other."""
+        anywhere = _newest_first(p for pointers in self.channels.values() for p in pointers)
+        pointers = [*_newest_first(self.channels.get(channel, [])), *anywhere]
+        return next((p.order for p in pointers if variant in p.order), (variant,))
+
+    def _is_held(self, channel: str, variant: str | None) -> bool:
+        """For every target, or an upgrade would bring back what was rolled back.
+
+        One variant's hold leaves the others free.
+        """
+        moves = [
+            move
+            for pointer in self.channels.get(channel, [])
+            if variant is None or pointer.variant in (variant, None)
+            for move in pointer.history
+        ]
         by_people = sorted((m for m in moves if m.action != "scheduled"), key=lambda m: m.at)
         return bool(by_people) and by_people[-1].action == "rollback"
+
+
+def _newest_first(pointers: Iterable[Pointer]) -> list[Pointer]:
+    return sorted(pointers, key=lambda pointer: pointer.as_of, reverse=True)
 
 
 def _catch_up(mine: list[_Item], theirs: list[_Item]) -> bool:

@@ -23,7 +23,7 @@ class Retention:
     """How much gc keeps beyond what is in use."""
 
     keep: int
-    """The newest releases to keep of each name and target, whatever their age."""
+    """The newest releases to keep of each name, target and variant, whatever their age."""
     days: float
     """Releases made and cache records used within this time are kept."""
 
@@ -86,16 +86,16 @@ class Survey:
         pointers = [pointer for channel in catalog.channels.values() for pointer in channel]
         kept = {pointer.release for pointer in pointers}
         kept.update(release.id for release in map(catalog.rollback_target, pointers) if release)
-        newer: dict[Target, int] = defaultdict(int)
+        newer: dict[tuple[Target, str | None], int] = defaultdict(int)
         for release in reversed(catalog.releases):
             recent = (release.recovered_at or release.created_at).timestamp() > self._cutoff
             if release.revoked:  # stays listed, so that it is never published again
                 wanted = layout.manifest(catalog.name, release.id) in self._needed
             else:
-                newer[release.target] += 1
+                newer[release.target, release.variant] += 1
                 wanted = (
                     self._keep_listed
-                    or newer[release.target] <= self._keep
+                    or newer[release.target, release.variant] <= self._keep
                     or self._is_needed(layout.manifest(catalog.name, release.id))
                 )
             if recent or wanted:

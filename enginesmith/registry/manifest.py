@@ -19,10 +19,20 @@ TRITON_FOLDER = "triton"
 TRITON_TEMPLATE_FOLDER = "triton-template"
 
 
+def format_for(variant: str | None) -> int:
+    """Return the oldest format whose readers understand a release of this variant.
+
+    They ignore fields that they do not know, so they would take one variant for another, and drop
+    its name when they wrote the catalog. A newer format they refuse to read or to write.
+    """
+    return 2 if variant else 1
+
+
 class Details(Value):
     """What the pipeline says about a release. Each stage defines the shape of its own entry."""
 
     target: Target
+    variant: Name | None = None
     keys: dict[str, Any] = {}
     inputs: dict[str, Any] = {}
     """Per stage, what its key is made of."""
@@ -57,6 +67,7 @@ class Manifest(Details, Document):
     parts: dict[RelativePath | Literal[""], Part]
     """By the folder that each fills in a fetched release; "" is its top."""
 
+    newest_format = 2
     _data: bytes = PrivateAttr(b"")
 
     @classmethod
@@ -81,6 +92,14 @@ class Manifest(Details, Document):
     def tp_size(self) -> int | None:
         """How many ranks the engine is split over, if the manifest has its recipe."""
         return self.recipe.get("tp_size")
+
+    @property
+    def ranks(self) -> int:
+        """How many GPUs it takes to run."""
+        draft = self.recipe.get("draft") or {}
+        return int(
+            max((self.tp_size or 1) * self.recipe.get("pp_size", 1), draft.get("tp_size", 1))
+        )
 
     def prefix(self, part: Part) -> str:
         return f"{layout.parts(self.name)}{part.id}/"

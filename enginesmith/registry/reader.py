@@ -101,19 +101,25 @@ class Reader:
             catalog.revoke(release.id, revocation)
         catalog.check_not_revoked(catalog.release(release.id))
 
-    def last(self, name: str) -> Manifest | None:
+    def last(self, name: str, variant: str | None = None) -> Manifest | None:
+        """The newest release of this variant or, if it has none, of the name."""
         releases = self.catalog(name).releases
+        releases = [release for release in releases if release.variant == variant] or releases
         return self.readable(name, releases[-1].id) if releases else None
 
-    def current(self, name: str, channel: str, target: Target) -> Manifest | None:
-        pointer = self.catalog(name).pointer(channel, target)
+    def current(
+        self, name: str, channel: str, target: Target, variant: str | None = None
+    ) -> Manifest | None:
+        pointer = self.catalog(name).pointer(channel, target, variant)
         return self.readable(name, pointer.release) if pointer else None
 
-    def current_on_gpu(self, name: str, channel: str, target: Target) -> Manifest | None:
+    def current_on_gpu(
+        self, name: str, channel: str, target: Target, variant: str | None = None
+    ) -> Manifest | None:
         """For this target, or else the channel's newest for its GPU, as before an upgrade."""
         pointers = self.catalog(name).channels.get(channel, [])
         nearest = max(
-            (pointer for pointer in pointers if pointer.target.gpu == target.gpu),
+            (p for p in pointers if (p.target.gpu, p.variant) == (target.gpu, variant)),
             key=lambda pointer: (
                 pointer.target == target,
                 pointer.target.backend == target.backend,
@@ -121,7 +127,7 @@ class Reader:
             ),
             default=None,
         )
-        return self.current(name, channel, nearest.target) if nearest else None
+        return self.readable(name, nearest.release) if nearest else None
 
     def revoked_twin(self, name: str, parts: Mapping[str, Files]) -> Release | None:
         """The newest release that holds these very folders, if it is revoked."""

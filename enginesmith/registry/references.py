@@ -30,12 +30,14 @@ class ReleaseReference:
     name: str
     selector: str
     """A channel, or a release id or the start of one."""
+    variant: str | None = None
 
     @classmethod
-    def parse(cls, text: str) -> "ReleaseReference":
+    def parse(cls, text: str, variant: str | None = None) -> "ReleaseReference":
         name, at, selector = text.partition("@")
         check_name(name, "name")
-        return cls(name, check_name(selector, "channel or release") if at else DEFAULT_CHANNEL)
+        selector = check_name(selector, "channel or release") if at else DEFAULT_CHANNEL
+        return cls(name, selector, variant)
 
     @property
     def is_release(self) -> bool:

@@ -3,6 +3,7 @@
 import getpass
 import logging
 import socket
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -20,7 +21,7 @@ from enginesmith.registry.catalog import (
     Revocation,
     Verdict,
 )
-from enginesmith.registry.manifest import Details, Manifest, Part
+from enginesmith.registry.manifest import Details, Manifest, Part, format_for
 from enginesmith.registry.reader import Reader
 from enginesmith.registry.reconcile import read_revocation
 from enginesmith.registry.references import check_channel, short
@@ -86,6 +87,7 @@ class Registry(Reader):
                 fields["records"][kind] = sorted({*fields["records"].get(kind, []), key})
             draft = Manifest(
                 **redact_document(fields),
+                format_version=format_for(details.variant),
                 name=name,
                 key=release_key,
                 created_at=self.store.now(),
@@ -95,40 +97,67 @@ class Registry(Reader):
             return self._commit(Manifest.decode(draft.encode(), name))
 
     def advance(
-        self, name: str, channel: str, manifest: Manifest, *, started_at: datetime, scheduled: bool
+        self,
+        name: str,
+        channel: str,
+        manifest: Manifest,
+        *,
+        started_at: datetime,
+        scheduled: bool,
+        order: tuple[str, ...] = (),
+        group: str | None = None,
     ) -> Outcome:
-        """Move a channel for a passing run, which read `store.now()` when it started."""
-        move = self._move(manifest.id, "scheduled" if scheduled else "build")
+        """Move a channel for a passing run, which read `store.now()` when it started.
+
+        For a variant, `order` names all of its recipe's, and `group` the command that builds them.
+        """
+        move = self._move(manifest, "scheduled" if scheduled else "build", group)
         as_of = min(started_at, move.at)  # a fast clock must not lock later runs out
         check_channel(channel)
-        return self.change(name, lambda catalog: catalog.move(channel, move, as_of))
+        return self.change(name, lambda catalog: catalog.move(channel, move, as_of, order))
 
-    def promote(self, name: str, release_ids: Sequence[str], channel: str) -> list[Outcome]:
-        """Point a channel at releases of different targets: at all of them, or at none."""
+    def promote(
+        self, name: str, release_ids: Sequence[str], channel: str, source: str | None = None
+    ) -> list[Outcome]:
+        """Point a channel at releases of different targets or variants: at all, or at none.
+
+        Variants keep the order that they have on the channel `source`.
+        """
         check_channel(channel)
+        group = uuid.uuid4().hex[:12]
+
+        def move_all(catalog: Catalog) -> list[Outcome]:
+            orders = [
+                catalog.order_with(r.variant, source or channel) if r.variant else ()
+                for r in releases
+            ]
+            return [catalog.move(channel, m, m.at, o) for m, o in zip(moves, orders, strict=True)]
+
         with self.store.pins():
-            moves = [self._move(self._sound(name, each).id, "promote") for each in release_ids]
-            return self.change(name, lambda c: [c.move(channel, move, move.at) for move in moves])
+            releases = [self._sound(name, each) for each in release_ids]
+            # The latest move decides the channel's order, so the first release gets it.
+            moves = [self._move(release, "promote", group) for release in releases[::-1]][::-1]
+            return self.change(name, move_all)
 
     def rollback(self, name: str, channel: str, from_id: str) -> Release:
         """Go back from a channel's release, and hold off scheduled runs until a person moves it."""
         catalog = self.existing_catalog(name)
-        target = catalog.release(from_id).target
-        pointer = catalog.pointer(channel, target)
+        was = catalog.release(from_id)
+        pointer = catalog.pointer(channel, was.target, was.variant)
         if not pointer or not (release := catalog.rollback_target(pointer)):
             raise InputError(
-                f"{name}@{channel} has no earlier release for {target} to go back to. "
+                f"{name}@{channel} has no earlier release for {was.label} to go back to. "
                 f"Choose one from `enginesmith list {name}` and promote it."
             )
 
         def go_back(catalog: Catalog) -> None:
-            now = catalog.pointer(channel, target)
+            now = catalog.pointer(channel, was.target, was.variant)
             if now and now.release != from_id and move not in now.history:
                 raise InputError(f"{name}@{channel} was just moved by someone else. Look again.")
             catalog.move(channel, move, move.at)
 
         with self.store.pins():
-            move = self._move(self._sound(name, release.id).id, "rollback")
+            move = self._move(self._sound(name, release.id), "rollback")
             self.change(name, go_back)
         return release
 
@@ -239,8 +268,9 @@ class Registry(Reader):
             in_parallel(lambda part: self.store.parts.is_intact(*part), prefixes.items())
         )
 
-    def _move(self, release_id: str, action: Action) -> Move:
-        return Move(release=release_id, action=action, at=self.store.now(), by=_user())
+    def _move(self, release: Release | Manifest, action: Action, group: str | None = None) -> Move:
+        group = group if release.variant else None
+        return Move(release=release.id, action=action, at=self.store.now(), by=_user(), group=group)
 
 
 def _user() -> str:

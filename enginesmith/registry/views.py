@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from enginesmith.machine import Target
-from enginesmith.registry.catalog import Catalog
+from enginesmith.registry.catalog import Catalog, describe_target
 from enginesmith.registry.compare import changes, describe, describe_briefly
 from enginesmith.registry.garbage import Garbage
 from enginesmith.registry.manifest import Manifest
@@ -27,7 +27,7 @@ _SECTIONS = (
     "benchmark",
     "keys",
 )
-_COMPARED = {"target", "inputs", *_SECTIONS} - {"keys"}
+_COMPARED = {"target", "variant", "inputs", *_SECTIONS} - {"keys"}
 _FLAGS = {"revoked": "REVOKED", "judged_wrong": "JUDGED WRONG"}
 
 
@@ -59,6 +59,7 @@ def history_of(catalog: Catalog) -> list[Json]:
             "name": catalog.name,
             "channel": channel,
             "target": pointer.target.model_dump(),
+            "variant": pointer.variant,
             **move.model_dump(mode="json"),
             "holds": pointer.held and move is pointer.history[-1],
         }
@@ -106,7 +107,7 @@ def releases_text(releases: Sequence[Json]) -> Iterator[str]:
             row["name"],
             short(row["release"]),
             _time(row["created_at"]),
-            str(Target(**row["target"])),
+            _target(row),
             str(row["tp_size"] or "?"),
             show_size(row["size"]),
             ", ".join(row["channels"] + [word for key, word in _FLAGS.items() if row[key]]),
@@ -122,7 +123,7 @@ def history_text(moves: Sequence[Json]) -> Iterator[str]:
             _time(move["at"]),
             f"{move['name']}@{move['channel']}",
             short(move["release"]),
-            str(Target(**move["target"])),
+            _target(move),
             move["by"],
             move["action"] + (" (holds off scheduled runs)" if move["holds"] else ""),
         ]
@@ -135,6 +136,7 @@ def provenance_text(shown: Json) -> Iterator[str]:
     yield f"{shown['name']}@{shown['release']}"
     facts = [
         ["target", str(Target(**shown["target"]))],
+        *([["variant", shown["variant"]]] if shown["variant"] else []),
         ["created", f"{_time(shown['created_at'])} UTC by {shown['created_by']}"],
         ["channels", ", ".join(shown["channels"]) or "none"],
         ["size", show_size(shown["size"])],
@@ -196,6 +198,10 @@ def _item(what: str, which: str, entries: Sequence[Entry]) -> Json:
     written = datetime.fromtimestamp(max(entry.modified for entry in entries), UTC)
     size = sum(entry.size for entry in entries)
     return {"what": what, "which": which, "bytes": size, "written_at": written.isoformat()}
+
+
+def _target(row: Json) -> str:
+    return describe_target(Target(**row["target"]), row["variant"])
 
 
 def _judged_wrong(catalog: Catalog, release_id: str) -> Json | None:

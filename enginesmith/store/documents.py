@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from typing import Self, TypeVar
+from typing import ClassVar, Self, TypeVar
 
 from pydantic import ValidationError
 from tenacity import (
@@ -28,6 +28,9 @@ class NewerFormatError(InputError):
 class Document(Value):
     format_version: int = FORMAT_VERSION
 
+    newest_format: ClassVar[int] = FORMAT_VERSION
+    """The newest format of this kind of document that this version reads."""
+
     def encode(self) -> bytes:
         return self.model_dump_json(indent=1, context=STORED).encode() + b"\n"
 
@@ -35,10 +38,10 @@ class Document(Value):
     def decode(cls, data: bytes, where: str) -> Self:
         try:
             fields = json.loads(data)
-            if fields["format_version"] > FORMAT_VERSION:
+            if fields["format_version"] > cls.newest_format:
                 raise NewerFormatError(
                     f"{where} has format version {fields['format_version']}, and this enginesmith "
-                    f"reads up to {FORMAT_VERSION}. Upgrade enginesmith."
+                    f"reads up to {cls.newest_format}. Upgrade enginesmith."
                 )
             return cls.model_validate(fields)
         except ValidationError as error:

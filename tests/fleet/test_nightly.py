@@ -103,7 +103,7 @@ def test_a_passing_fault_in_planning_is_retried(tiny_model, recipes, monkeypatch
         raise faults.pop()
 
     write_recipe(recipes, tiny_model)
-    monkeypatch.setattr("enginesmith.flows.nightly.plan_run", plan_run)
+    monkeypatch.setattr("enginesmith.pipeline.start.plan_run", plan_run)
     with pytest.raises(StageError, match="for good"):
         nightly(recipes)
 

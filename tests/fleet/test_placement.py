@@ -5,7 +5,7 @@ import pytest
 
 from enginesmith.errors import InputError
 from enginesmith.fleet.placement import job_variables, pool_for
-from enginesmith.fleet.recipes import find_recipe, revalidation_command
+from enginesmith.fleet.recipes import find_builds, revalidation_command
 from enginesmith.store import open_store
 from tests.support.pipeline import planned, write_recipe
 
@@ -44,7 +44,7 @@ def test_a_recipe_is_found_by_name_path_or_content(tiny_model, tmp_path):
     path = write_recipe(tmp_path, tiny_model, name="chat").rename(tmp_path / "file.yaml")
 
     def find(given):
-        return find_recipe(given, str(tmp_path), open_store(), {}, None)[0]
+        return find_builds(given, str(tmp_path), open_store(), {}, None)[0][0]
 
     expected = find(str(path))
     whole = expected.model_dump(mode="json")
@@ -59,7 +59,7 @@ def test_run_parameters_change_adapters_and_the_version(tiny_model, tmp_path):
     adapters = {"kept": "org/kept", "replaced": "org/old"}
     write_recipe(tmp_path, tiny_model, toolchain=toolchain, adapters=adapters)
     changes = {"replaced": "org/new", "added": {"source": "org/added", "revision": "v2"}}
-    recipe, shipped = find_recipe("tiny", str(tmp_path), open_store(), changes, "1.2.1")
+    recipe, shipped = find_builds("tiny", str(tmp_path), open_store(), changes, "1.2.1")[0]
     assert recipe.toolchain.model_dump() == toolchain | {"version": "1.2.1"}
     assert {
         name: (a.source, a.revision) for name, a in (recipe.adapters | shipped.add).items()
@@ -76,8 +76,10 @@ def test_relative_paths_start_where_the_worker_did(tiny_model, tmp_path, monkeyp
     write_recipe(tmp_path / "configs", tiny_model)
     monkeypatch.chdir(tmp_path / "run")
     monkeypatch.setenv("PWD", str(tmp_path))
-    assert find_recipe("tiny", None, open_store(), {}, None)[0].name == "tiny"
-    assert find_recipe("configs/tiny.yaml", "/elsewhere", open_store(), {}, None)[0].name == "tiny"
+    assert find_builds("tiny", None, open_store(), {}, None)[0][0].name == "tiny"
+    assert (
+        find_builds("configs/tiny.yaml", "/elsewhere", open_store(), {}, None)[0][0].name == "tiny"
+    )
 
 
 def test_the_reproducing_command_keeps_the_runs_parameters():

@@ -6,6 +6,7 @@ import sys
 from enginesmith.hashing import key_of
 from enginesmith.machine import Target
 from enginesmith.registry import Details, Registry
+from enginesmith.registry.catalog import describe_target
 from enginesmith.store import Made
 
 A100 = Target(toolchain="tensorrt_llm", version="1.2.1", gpu="A100-80GB")
@@ -40,7 +41,18 @@ def maker(files, calls=None):
     return make
 
 
-def publish(store, label="one", *, name="llama", target=A100, channel="latest", parts=None, **more):
+def publish(
+    store,
+    label="one",
+    *,
+    name="llama",
+    target=A100,
+    channel="latest",
+    parts=None,
+    order=(),
+    group=None,
+    **more,
+):
     """A release of one shared engine and an adapter that holds `label`."""
     parts = {
         "engine": {"rank0.engine": b"engine", "config.json": b"{}"},
@@ -56,11 +68,35 @@ def publish(store, label="one", *, name="llama", target=A100, channel="latest", 
             kind = folder.partition("/")[0] or "report"
             records[folder], _ = store.produce(kind, key, maker(files), name=name)
         details = Details(target=target, **more)
-        key = key_of([label, str(target), {folder: r.key for folder, r in records.items()}])
+        key = key_of(
+            [
+                label,
+                describe_target(target, details.variant),
+                {folder: r.key for folder, r in records.items()},
+            ]
+        )
         manifest = registry.publish(name, key, records, details)
         if channel:
-            registry.advance(name, channel, manifest, started_at=started, scheduled=False)
+            registry.advance(
+                name,
+                channel,
+                manifest,
+                started_at=started,
+                scheduled=False,
+                order=order,
+                group=group,
+            )
     return manifest
+
+
+def publish_variants(store, variants, label="one", only=None):
+    """One build's releases, by variant. Each variant is given as its target and its TP size."""
+    shared = {"order": tuple(variants), "group": label}
+    return {
+        name: publish(store, label, target=target, variant=name, recipe={"tp_size": tp}, **shared)
+        for name, (target, tp) in variants.items()
+        if only in (None, name)
+    }
 
 
 def flip_a_byte(store, key):

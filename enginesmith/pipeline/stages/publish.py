@@ -52,6 +52,8 @@ def publish(context: Context, records: Records) -> Publication:
         release,
         started_at=context.started_at,
         scheduled=options.scheduled,
+        order=plan.recipe.variant.order if plan.recipe.variant else (),
+        group=options.group,
     )
     return Publication(release, is_new, channel)
 
@@ -90,9 +92,12 @@ def _new_release(context: Context, records: Records) -> Manifest:
     engine = parts[plan.model.folder].meta
     details = Details(
         target=plan.target,
+        variant=plan.recipe.variant_name,
         keys=keys_of(plan) | {"validation": validation.key},
         inputs=inputs_of(plan),
-        recipe=plan.recipe.model_dump(mode="json", exclude={"quantization": {"calibration"}}),
+        recipe=plan.recipe.model_dump(
+            mode="json", exclude={"quantization": {"calibration"}, "variant": True}
+        ),
         sources={name: source.provenance for name, source in plan.sources.items()},
         limits=engine["engine"]["limits"],
         tokens=validation.meta["tokens"],
@@ -146,7 +151,9 @@ def _check_speed(context: Context, measured: dict[str, Any] | None) -> None:
         return
     from enginesmith.bench import BenchResult, check_speed
 
-    current = context.registry.current_on_gpu(plan.name, context.options.channel, plan.target)
+    current = context.registry.current_on_gpu(
+        plan.name, context.options.channel, plan.target, plan.recipe.variant_name
+    )
     baseline = current and current.benchmark
     try:
         check_speed(
