@@ -72,3 +72,9 @@ def test_the_command_measures_a_fetched_release(tiny_bundle, tmp_path):
 )
 def test_the_command_refuses_bad_input(tmp_path, options, message):
     assert message in enginesmith("bench", tmp_path, *options, expect=2).stderr
+
+
+def test_an_engine_is_measured_through_the_endpoint_if_asked(tiny_bundle, tmp_path, triton_wheel):
+    result = run(tiny_bundle, tmp_path, runtime="openai", task_ids=3)
+    assert (result.tool, result.requests, result.task_ids) == ("openai runtime", 20, 3)
+    assert "runtime" not in BenchSettings().identity()  # so that earlier keys keep their values
