@@ -218,13 +218,14 @@ def _summary(old: Json, new: Json) -> list[str]:
         elif old["adapters"][name] != new["adapters"][name]:
             lines.append(f"adapter {name} changed")
     mentioned = old["adapters"].keys() ^ new["adapters"].keys()
-    unshared = old["inputs"].keys() ^ new["inputs"].keys()
+    # The inputs of these stages would all be listed between an engine and its twin without one.
+    unshared = (old["inputs"].keys() ^ new["inputs"].keys()) & {"convert", "build", "package"}
     lines += [f"stage {s} {'added' if s in new['inputs'] else 'removed'}" for s in sorted(unshared)]
     in_validation = 0
     for path, before, after in changes(old, new):
         if path[0] == "validation" and path[-1] != "verdict":
             in_validation += 1
-        elif path[0] == "benchmark" or (path[0] == "inputs" and path[1] in unshared):
+        elif path[0] == "inputs" and path[1] in unshared:
             continue
         elif not (path[0] == "adapters" or _is_of_adapter(path, mentioned)):
             lines.append(describe_briefly(path, before, after) or "")

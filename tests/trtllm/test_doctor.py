@@ -59,7 +59,7 @@ def test_each_version_on_a_worker_is_examined(tmp_path):
         ("tensorrt_llm 1.2.1", "ok", "TensorRT 10.14.1.48, CUDA 13.1; 2 x A100-80GB"),
         ("tensorrt_llm 1.2.1: flags", "note", "table: tokens_per_block defaults to 16, not 32."),
         ("tensorrt_llm 1.2.1: executor", "missing", "CPLUS_INCLUDE_PATH"),
-        ("tensorrt_llm 1.3.0", "missing", "removed trtllm-build"),
+        ("tensorrt_llm 1.3.0", "ok", "only `backend: pytorch`"),
         ("tensorrt_llm: mpirun", "ok", "mpirun"),
     ]:
         assert found[subject][0] == status

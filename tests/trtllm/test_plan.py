@@ -161,7 +161,7 @@ def test_estimates_follow_the_model_and_its_layout():
     assert whole["build"].disk_bytes == pytest.approx(6.43e9, rel=0.01)
     assert small["build"].disk_bytes < 2.2 * GIB
     assert split["build"].memory_bytes < whole["build"].memory_bytes
-    assert [stage.gpus for stage in split.values()] == [0, 0, 1, 4]
+    assert {name: s.gpus for name, s in split.items() if s.gpus} == {"build": 1, "validate": 4}
     assert (small["convert"].gpus, whole["convert"].gpus) == (1, 0)
 
 
