@@ -1,7 +1,7 @@
 """A seeded set of requests that fit an engine, and the adapter folder that their task ids name."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path
@@ -34,8 +34,12 @@ class Workload:
     """Its prompt and its answer together."""
 
 
-def check_benchmark(settings: BenchSettings, limits: Limits, has_adapters: bool) -> None:
-    """Refuse settings that this engine cannot run."""
+def check_benchmark(
+    settings: BenchSettings, limits: Limits, adapters: int, *, streams: bool = True
+) -> None:
+    """Refuse settings that an engine with these limits and this many adapters cannot run."""
+    if settings.under_load:
+        _check_load(settings, adapters, streams)
     input_mean, output_mean = _means(settings, limits)
     if input_mean > _longest_prompt(limits) or input_mean + output_mean > limits.max_seq_len:
         raise InputError(
@@ -43,7 +47,7 @@ def check_benchmark(settings: BenchSettings, limits: Limits, has_adapters: bool)
             f"engine, which takes prompts of {_longest_prompt(limits)} tokens and "
             f"{limits.max_seq_len} in all. Lower them, or raise the engine's limits."
         )
-    if settings.task_ids and not has_adapters:
+    if settings.task_ids and not adapters:
         raise InputError(
             f"benchmark: task_ids is {settings.task_ids}, but there is no unmerged adapter whose "
             "weights they could name. Add one, or remove task_ids."
@@ -53,6 +57,62 @@ def check_benchmark(settings: BenchSettings, limits: Limits, has_adapters: bool)
             f"benchmark: {settings.requests} requests cannot cover {settings.task_ids} task ids. "
             "Raise requests or lower task_ids."
         )
+
+
+def _check_load(settings: BenchSettings, adapters: int, streams: bool) -> None:
+    if settings.prompts and (settings.input_mean or settings.input_stdev is not None):
+        raise InputError(
+            "benchmark: your prompts have their own lengths. Remove input_mean and input_stdev."
+        )
+    if 0 < adapters < (settings.task_ids or 0):
+        raise InputError(
+            f"benchmark: task_ids is {settings.task_ids}, but a served release has one for each "
+            f"adapter, which makes {adapters}. Lower it, or remove it."
+        )
+    if settings.limits and settings.limits.tpot_ms and not streams:
+        raise InputError(
+            "benchmark: limits.tpot_ms cannot be measured with `serving: {streaming: false}`, as "
+            "answers arrive in one piece. Remove either."
+        )
+    slowest = settings.rounds * sum(settings.requests / rate for rate in {*settings.request_rate})
+    if slowest > settings.timeout_seconds:
+        raise InputError(
+            f"benchmark: at these request rates, {settings.rounds} rounds of {settings.requests} "
+            f"requests take {slowest:,.0f} s, over timeout_seconds, {settings.timeout_seconds:g}. "
+            "Raise that, or send fewer requests."
+        )
+
+
+def encode_prompts(
+    settings: BenchSettings,
+    encode: Callable[[str], Sequence[int]] | None,
+    vocab_size: int,
+    limits: Limits,
+) -> list[Sequence[int]]:
+    """Return the settings' prompts as token ids, or refuse one that the engine cannot take.
+
+    `encode` is None for a model without a tokenizer.
+    """
+    encoded = []
+    for number, prompt in enumerate(settings.prompts, start=1):
+        subject = f"benchmark: prompt {number}"
+        if not isinstance(prompt, str):
+            ids: Sequence[int] = prompt
+        elif encode:
+            ids = encode(prompt)
+        else:
+            raise InputError(f"{subject} is text, but the model has no tokenizer. Give token ids.")
+        if not 0 < len(ids) <= _longest_prompt(limits):
+            raise InputError(
+                f"{subject} has {len(ids):,} tokens, but the engine takes from 1 to "
+                f"{_longest_prompt(limits):,}. Change it, or raise the engine's limits."
+            )
+        if max(ids) >= vocab_size:
+            raise InputError(
+                f"{subject} holds token id {max(ids)}. Use ids from 0 to {vocab_size - 1}."
+            )
+        encoded.append(ids)
+    return encoded
 
 
 def workload(

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, field_validator
 
 from enginesmith.hashing import key_of
 from enginesmith.prompts import Prompts
@@ -99,6 +99,11 @@ class BenchSettings(Section):
     max_slowdown_percent: float | None = Field(default=None, ge=0, lt=100)
     """Refuse a release whose tokens per second are further below the channel's current one."""
 
+    @field_validator("limits")
+    @classmethod
+    def _empty_is_none(cls, limits: LatencyLimits | None) -> LatencyLimits | None:
+        return limits if limits and limits.stated else None
+
     @property
     def under_load(self) -> bool:
         """Whether these settings measure the served release at levels of load, not in batches."""
@@ -110,6 +115,10 @@ class BenchSettings(Section):
         loads = [Load(concurrency=each) for each in sorted(set(self.concurrency))]
         loads += [Load(request_rate=each) for each in sorted(set(self.request_rate))]
         return loads or [Load(concurrency=1)]
+
+    def requests_at(self, load: Load) -> int:
+        """Return how many requests a round sends: no fewer than it must have in flight."""
+        return max(self.requests, load.concurrency or 0)
 
     def identity(self) -> dict[str, Any]:
         """Return the fields that decide what is measured, for keys."""

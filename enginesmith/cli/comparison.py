@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from enginesmith.bench import BenchResult, compare
 from enginesmith.gate.comparison import compare_answers
 from enginesmith.gate.report import Report
 from enginesmith.registry import Manifest
@@ -47,6 +48,8 @@ def _report(backend: Backend, manifest: Manifest) -> Report | None:
 def _speed(old: Json | None, new: Json | None) -> Json | None:
     if not (old and new):
         return None
+    if old.get("levels") or new.get("levels"):
+        return compare.comparison(BenchResult.model_validate(old), BenchResult.model_validate(new))
     differing = [name for name in _CONDITIONS if old.get(name) != new.get(name)]
     before, after = _figures(old), _figures(new)
     figures = {
@@ -86,8 +89,12 @@ def _speed_text(speed: Json | None) -> Iterator[str]:
     if speed is None:
         yield "not compared: that takes a `benchmark` section in both recipes"
         return
+    if "changes" in speed:
+        yield from compare.comparison_text(speed)
+        return
     for name, figure in speed["figures"].items():
         change = f"{figure['change_percent']:+.1f}%"
         yield f"{name:<21}{figure['old']:>10,.1f} -> {figure['new']:<10,.1f} {change}"
+    yield "Each was one run, so the noise is unknown. benchmark.concurrency measures in rounds."
     for name in speed["differing_conditions"]:
         yield f"These figures were measured {_CONDITIONS[name]}."

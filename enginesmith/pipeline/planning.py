@@ -103,10 +103,15 @@ class _Planner:
         has_tokenizer = any(name in model.tokenizer for name in VOCABULARY_FILES)
         self._check_gate(model, [*runtimes.values()], has_tokenizer)
         if recipe.benchmark:
-            from enginesmith.bench import check_benchmark
+            from enginesmith.bench import benchmark_limits, check_benchmark
 
             with checking():
-                check_benchmark(recipe.benchmark, model.engine.limits, lora is not None)
+                check_benchmark(
+                    recipe.benchmark,
+                    benchmark_limits(recipe.benchmark, model.expected_engine, recipe.serving),
+                    len(self._adapters(merged=False)),
+                    streams=recipe.serving.streaming,
+                )
         serving = self._serving(model, [*runtimes.values()], has_tokenizer)
         if serving is None and (recipe.serving.changed() or recipe.serving.notes):
             self.warnings.append(

@@ -5,12 +5,15 @@ from functools import partial
 from pathlib import Path
 
 from enginesmith import serving
+from enginesmith.bench import benchmark_limits
+from enginesmith.bench.dataset import encode_prompts
 from enginesmith.checkpoint import check_tensors
 from enginesmith.errors import InputError
 from enginesmith.files import LFS_POINTER
 from enginesmith.gate.settings import check_prompt_ids, longest_prompt, tightest_limits
 from enginesmith.lora import check_adapter_tensors
 from enginesmith.mistakes import all_mistakes, checking
+from enginesmith.model.tokens import VOCABULARY_FILES
 from enginesmith.model.weights import check_weight_files
 from enginesmith.pipeline.context import Context
 from enginesmith.pipeline.folders import about, source_folder
@@ -79,6 +82,12 @@ def check_tokenizer(plan: Plan, store: Store) -> None:
             if encode and isinstance(prompt, str) and (ids := tuple(encode(prompt))):
                 with checking():
                     check_prompt_ids(number, ids, engine.vocab_size, longest, "the engine")
+        # Without tokenizer.json there may still be a tokenizer, which only the worker can load.
+        is_known = encode or not any((folder / name).exists() for name in VOCABULARY_FILES)
+        if (benchmark := plan.recipe.benchmark) and is_known:
+            limits = benchmark_limits(benchmark, engine, plan.recipe.serving)
+            with checking():
+                encode_prompts(benchmark, encode, engine.vocab_size, limits)
 
 
 def _encoder(folder: Path) -> Callable[[str], list[int]] | None:

@@ -210,15 +210,8 @@ def _located(recipe: Recipe, folder: Path) -> Recipe:
 
 
 def _with_prompts(recipe: Recipe, folder: Path) -> Recipe:
-    gate, quantization = recipe.gate, recipe.quantization
-    if name := gate.prompts_file:
-        gate = gate.model_copy(update={"prompts_file": None})
-        with checking("validate.prompts_file: "):
-            try:
-                prompts = checked_prompts((*gate.prompts, *read_prompts(_path(folder, name))))
-            except ValueError as error:
-                raise InputError(f"together with `prompts`, {error}.") from None
-            gate = gate.model_copy(update={"prompts": prompts})
+    gate, quantization = _with_prompts_file(recipe.gate, "validate", folder), recipe.quantization
+    benchmark = recipe.benchmark and _with_prompts_file(recipe.benchmark, "benchmark", folder)
     if quantization and isinstance(quantization.calibration, str):
         with checking("quantization.calibration: "):
             path = _path(folder, quantization.calibration)
@@ -226,7 +219,21 @@ def _with_prompts(recipe: Recipe, folder: Path) -> Recipe:
             if not all(isinstance(sample, str) for sample in samples):
                 raise InputError(f"{path} holds token ids. Calibration prompts must be text.")
             quantization = quantization.model_copy(update={"calibration": samples})
-    return recipe.model_copy(update={"gate": gate, "quantization": quantization})
+    sections = {"gate": gate, "quantization": quantization, "benchmark": benchmark}
+    return recipe.model_copy(update=sections)
+
+
+def _with_prompts_file(section: Any, key: str, folder: Path) -> Any:
+    """Return a section with the prompts of its `prompts_file` added to its `prompts`."""
+    if name := section.prompts_file:
+        section = section.model_copy(update={"prompts_file": None})
+        with checking(f"{key}.prompts_file: "):
+            try:
+                prompts = checked_prompts((*section.prompts, *read_prompts(_path(folder, name))))
+            except ValueError as error:
+                raise InputError(f"together with `prompts`, {error}.") from None
+            section = section.model_copy(update={"prompts": prompts})
+    return section
 
 
 def _path(folder: Path, written: str) -> Path:

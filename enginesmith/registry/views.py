@@ -254,6 +254,9 @@ def _flattened(document: Mapping[str, Any], path: str = "") -> Iterator[list[str
     for key, value in document.items():
         if isinstance(value, Mapping):
             yield from _flattened(value, f"{path}{key}.")
+        elif key == "levels":
+            for number, level in enumerate(value, start=1):
+                yield from _flattened({**level, "rounds": None}, f"{path}{key}.{number}.")
         elif value not in (None, []):
             text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
             yield [path + key, text]

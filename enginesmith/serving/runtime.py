@@ -82,7 +82,7 @@ class TritonRuntime(ServedRuntime):
         return triton_version(self._toolchain)
 
     def _start(self, bundle: Bundle, log: Path, seconds: float, stack: ExitStack) -> Connection:
-        end_ids, repository = model_end_ids(bundle), _template(bundle, stack)
+        end_ids, repository = model_end_ids(bundle), repository_template(bundle, stack)
         server = stack.enter_context(
             serve(bundle.root, repository=repository, log=log, timeout_seconds=seconds)
         )
@@ -122,8 +122,8 @@ def model_end_ids(bundle: Bundle) -> set[int]:
     return set(load_tokens(bundle.model_dir or bundle.tokenizer_dir).end_ids)
 
 
-def _template(bundle: Bundle, stack: ExitStack) -> Path:
-    """The bundle's own, else one with default settings, for an engine that was built by hand."""
+def repository_template(bundle: Bundle, stack: ExitStack) -> Path:
+    """Return the bundle's Triton template or, if it has none, one with default settings."""
     if bundle.triton_template_dir.is_dir():
         return bundle.triton_template_dir
     from enginesmith.serving.repository import write_template

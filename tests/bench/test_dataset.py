@@ -41,14 +41,14 @@ def test_default_lengths_fit_any_engine(max_input_len, max_seq_len, max_num_toke
         max_num_tokens=max_num_tokens,
     )
     asked = BenchSettings(input_stdev=spread, output_stdev=spread)
-    check_benchmark(asked, limits, has_adapters=False)
+    check_benchmark(asked, limits, adapters=0)
     for sample in make_dataset(asked, limits, 50, 0):
         assert 1 <= len(sample.input_ids) <= min(max_input_len, max_num_tokens)
         assert 1 <= sample.output_len <= max_seq_len - len(sample.input_ids)
 
 
 @pytest.mark.parametrize(
-    ("asked", "has_adapters", "message"),
+    ("asked", "adapters", "message"),
     [
         ({"input_mean": 401}, True, "prompts of 400"),
         ({"input_mean": 300, "output_mean": 213}, True, "512 in all"),
@@ -57,6 +57,6 @@ def test_default_lengths_fit_any_engine(max_input_len, max_seq_len, max_num_toke
         ({"task_ids": 8, "requests": 7}, True, "cannot cover 8"),
     ],
 )
-def test_settings_that_cannot_run_are_refused(asked, has_adapters, message):
+def test_settings_that_cannot_run_are_refused(asked, adapters, message):
     with pytest.raises(InputError, match=message):
-        check_benchmark(BenchSettings(**asked), LIMITS, has_adapters)
+        check_benchmark(BenchSettings(**asked), LIMITS, adapters)

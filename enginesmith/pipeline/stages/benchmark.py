@@ -33,7 +33,11 @@ class Benchmark(Stage):
 
     @property
     def inputs(self) -> Inputs:
-        return self.settings.identity()
+        is_served = self.settings.under_load or self.settings.runtime
+        serving = (
+            {"serving": self.plan.serving} if is_served or not self.plan.target.has_engine else {}
+        )
+        return self.settings.identity() | serving
 
     def outputs(self, records: Records) -> dict[str, Output]:
         if candidate := Candidate.if_complete(self.plan, records):
@@ -51,8 +55,8 @@ class Benchmark(Stage):
     def _measure(self, context: Context, records: Records, _: Path) -> Made:
         from enginesmith.bench import run_benchmark
 
-        store = context.store
+        store, serving = context.store, self.plan.recipe.serving if self.plan.serving else None
         context.toolchain.measure(self.plan.ranks, to_build=False)
         with Candidate(self.plan, records).bundle(store) as bundle, store.scratch() as workdir:
-            result = run_benchmark(bundle, context.toolchain, self.settings, workdir)
+            result = run_benchmark(bundle, context.toolchain, self.settings, workdir, serving)
         return Made(meta={"result": result.model_dump(mode="json")})

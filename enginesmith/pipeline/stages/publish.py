@@ -21,7 +21,11 @@ TIMEOUT_SECONDS = 4 * 3600
 """Files that were made for another name are copied inside the store."""
 
 # An upgrade of enginesmith changes these inputs, and nobody chose that for this recipe.
-_OWN_VERSIONS = {("validate", "suite", "judge"), ("validate", "serving", "code")}
+_OWN_VERSIONS = {
+    ("validate", "suite", "judge"),
+    ("validate", "serving", "code"),
+    ("benchmark", "serving", "code"),
+}
 
 
 class TooSlowError(GateError):
