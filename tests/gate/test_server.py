@@ -122,12 +122,22 @@ class TestOtherServers:
             report = validate(url, tiny_model)
         assert findings(report) == []
         assert groups(report)["base"]["measurement"]["tokens"] > 40
+        assert any("came as text" in note for note in report["notes"])
 
     def test_other_weights_are_caught_on_text_alone(self, tiny_model, tmp_path):
         with mocks.serving(mocks.Trtllm016(write_model(tmp_path / "other", seed=5))) as url:
             report = validate(url, tiny_model)
         assert report["verdict"] == "wrong"
         assert any("--quantization" in note for note in report["notes"])
+
+    def test_answers_with_no_text_do_not_pass_for_want_of_tokens(self, tiny_model):
+        class OnlyPadding(mocks.Plain):
+            def add_ids(self, body, reply, prompt, ids):
+                reply["choices"] = [{"text": "", "message": {}, "finish_reason": "length"}]
+                reply["usage"]["completion_tokens"] = body["max_tokens"]
+
+        with mocks.serving(OnlyPadding(tiny_model)) as url:
+            assert validate(url, tiny_model)["verdict"] == "wrong"
 
     def test_an_adapter_that_is_silently_ignored_is_named(self, tiny_model, tiny_adapters):
         with mocks.serving(mocks.Sglang(tiny_model)) as url:

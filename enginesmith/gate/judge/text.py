@@ -15,6 +15,7 @@ from enginesmith.gate.reference.scores import Continuation, Score
 from enginesmith.model.tokens import Tokens
 
 _NEAR_TIE = 0.3
+_UNLIKELY = 1.0  # this far below the best logit, it matters little which of two tokens it was
 _MOST_ROUNDS = 16
 _BROKEN = "\ufffd"
 
@@ -76,8 +77,12 @@ class _Reading:
             fits = {id_: lead for id_, lead in leads.items() if self._fits(id_)}
             if self._fits(own):
                 fits[own] = 0
-            best, *others = sorted(fits, key=lambda id_: -fits[id_]) or [-1]
-            if best == -1 or (others and fits[best] - fits[others[0]] < _NEAR_TIE):
+            if not fits:  # where the text has run out, the answer is judged as one that stopped
+                self.is_done, self.is_whole = True, own is None
+                return
+            best, *others = sorted(fits, key=lambda id_: -fits[id_])
+            is_likely = max(0, *leads.values()) - fits[best] < _UNLIKELY
+            if is_likely and others and fits[best] - fits[others[0]] < _NEAR_TIE:
                 self.is_done = True
                 return
             # A server that knows only the first end id writes on through the others.

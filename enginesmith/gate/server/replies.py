@@ -35,7 +35,7 @@ def read_reply(request: Request, reply: Mapping[str, Any], stops_at_every_end: b
         log_probs=tuple(p if p and p > _LOWEST_LOG_PROB else None for p in log_probs),
         finish_reason="end" if stopped or is_capped else "length",
     )
-    if ids is None:
+    if ids is None or len(ids) + stopped < (written or 0):  # llama.cpp leaves some out
         text = (choice["message"].get("content") if request.messages else choice["text"]) or ""
         aligned = len(log_probs) + stopped >= (written or 0)
         changes = {"text": text, "is_partial": True, "log_probs": answer.log_probs * aligned}

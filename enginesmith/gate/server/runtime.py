@@ -122,6 +122,11 @@ class ServerRuntime(Runtime):
                         answers.append(answer or self._answer(request))
         except StageError as error:
             failure = str(error)
+        if in_text := sum(answer.text is not None for answer in answers):
+            self.notes.append(
+                f"{in_text} of {len(answers)} answers came as text. Their tokens were worked out "
+                "from it, and judged as far as the text left no doubt."
+            )
         details = {"server": self.listing.software, "model": self.listing.model}
         return Recording(
             runtime=self.name,
