@@ -22,7 +22,7 @@ from tests.support.cli import enginesmith_json
 from tests.support.models import write_adapter
 from tests.support.pipeline import attempt_build, planned, run_build, write_recipe
 
-pytestmark = [pytest.mark.integration, pytest.mark.usefixtures("prefect_server")]
+pytestmark = [pytest.mark.system, pytest.mark.usefixtures("prefect_server")]
 
 
 def ran(job):
