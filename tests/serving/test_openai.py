@@ -259,3 +259,16 @@ def test_a_stream_that_outlasts_the_server_ends_with_an_error(client, running, m
         chunks = chat(client.with_options(base_url=other.url), stream=True, **endless)
     with pytest.raises(openai.APIError, match="server is stopping"):
         list(chunks)
+
+
+def test_the_gate_passes_it_from_outside(running, tiny_model, tiny_adapters, tmp_path):
+    from enginesmith.gate.settings import GateSettings
+    from enginesmith.pipeline.standalone import Originals
+    from enginesmith.pipeline.standalone_server import Server, validate_server
+
+    originals = Originals(model=str(tiny_model), adapters={"tone": str(tiny_adapters["tone"])})
+    settings = GateSettings(max_new_tokens=6, long_generation_tokens=8, long_prompt_tokens=64)
+    server = Server(url=running[1], api_key=KEY, dtype="float16")
+    report = validate_server(server, originals, settings, tmp_path)
+    assert report.passed, report.reason()
+    assert report.runtimes["openai"].has_log_probs
