@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from enginesmith.gate.judge.rules import Judge
+from enginesmith.gate.prompts import CHAT, NON_ASCII, PromptWriter
 from enginesmith.gate.render import markdown
 from tests.drills import faults
 from tests.gate.support import (
@@ -192,3 +193,11 @@ def test_every_end_id_must_end_an_answer(gate, tiny_model, tmp_path):
 
     only_the_first = faulty(faults.requests_changed, end_ids=lambda ids: ids[:1])
     assert causes(gate(only_the_first, model_dir=model, adapters={})) == ["wrong_eos"]
+
+
+def test_a_chat_sent_in_no_template_is_named_though_the_runtime_hides_it(gate):
+    tokenizer = gate.job.tokens.tokenizer
+    writer = PromptWriter(gate.job.tokens, 260, 200)
+    bare = {writer.chat(text).ids: tokenizer.encode(text) for text in (*CHAT, NON_ASCII[1])}
+    runtime = faulty(faults.requests_changed, prompt_ids=lambda ids: bare.get(ids, ids))
+    assert causes(gate(runtime, adapters={})) == ["other_chat_template"]

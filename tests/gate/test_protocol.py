@@ -1,6 +1,8 @@
+from functools import partial
+
 import pytest
 
-from enginesmith.engine.runtime import Answer, Request
+from enginesmith.engine.runtime import Answer, Message, Request
 from enginesmith.gate.judge.protocol import Vocabulary, continuation_of, protocol_error
 from enginesmith.model.tokens import load_tokens
 
@@ -52,3 +54,22 @@ def test_a_short_answer_counts_as_choosing_an_end_id(vocabulary, reason):
     continuation = continuation_of(REQUEST, short, vocabulary)
     assert (len(continuation), continuation.end_ids) == (1, (2, 3))
     assert continuation_of(REQUEST, RIGHT, vocabulary).end_ids == ()
+
+
+@pytest.mark.parametrize(
+    ("sent", "cause"),
+    [
+        ("<s>user: Why?\nassistant:", "other_chat_template"),
+        ("<s>[INST] Why? [/INST]", "other_chat_template"),
+        ("Why?", "other_chat_template"),
+        ("ief.<s>user: Why?\nassistant:", "prompt_truncated"),
+        ("<s>[INST] Wyh? [/INST]", "other_tokenizer"),
+    ],
+)
+def test_another_chat_template_is_told_from_a_cut_prompt(vocabulary, sent, cause):
+    text = "<s>system: Be brief.<s>user: Why?\nassistant:"
+    encode = partial(vocabulary.tokens.tokenizer.encode, add_special_tokens=False)
+    chat = {"text": text, "messages": (Message(role="user", content="Why?"),)}
+    request = REQUEST.model_copy(update=chat | {"prompt_ids": tuple(encode(text))})
+    answer = RIGHT.model_copy(update={"prompt_ids": tuple(encode(sent))})
+    assert protocol_error(request, answer, vocabulary, takes_text=True).cause == cause

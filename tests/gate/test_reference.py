@@ -127,14 +127,21 @@ def test_many_passes_widen_each_layer_once(reference, monkeypatch):
     assert [widened.count(layer) for layer in reference._model.layers] == [1, 1]
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_model_that_does_not_fit_on_the_gpu_scores_the_same(reference, tiny_model, tiny_adapters):
+    tight = ReferenceModel(tiny_model, tiny_adapters, free_bytes={0: 1})
+    expected = regrets(reference.score(CONTINUATIONS))
+    assert regrets(tight.score(CONTINUATIONS)) == pytest.approx(expected, abs=1e-4)
+    assert not tight.fits_on_gpus()
+
+
 def test_a_gpu_whose_driver_is_too_old_is_left_alone(reference, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert len(reference.score(CONTINUATIONS)) == 3
 
 
-def test_an_adapter_is_loaded_when_asked_for_and_into_a_bare_model(tiny_model, tiny_adapters):
-    reference = ReferenceModel(tiny_model, {"absent": tiny_model / "absent", **tiny_adapters})
+def test_each_adapter_is_loaded_into_a_bare_model(reference):
     assert reference.adapter_shape("tone").layers == (0, 1)
     assert not any("lora" in name for name, _ in reference._model.model.named_modules())
 

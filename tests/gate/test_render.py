@@ -1,6 +1,7 @@
 """Every form of the report shows the failure, and keeps prompts and model output as text."""
 
 import io
+from datetime import date
 from html.parser import HTMLParser
 
 import pytest
@@ -79,3 +80,26 @@ def test_the_terminal_gets_no_markup_or_escape_from_text(report):
     assert "\x1b" not in shown
     for words in ("[red]a[/b]", "WRONG", "first bad token", "fix: "):
         assert words in shown
+
+
+def test_the_page_has_its_date_and_sources_and_explains_a_missing_reference_answer(gate, tmp_path):
+    runtime = eager(edit=lambda _, answer: {"output_ids": answer.output_ids[::-1]})
+    report = gate(runtime, adapters={}, sources={"engine key": "c0ffee"})
+    write_report(report, tmp_path)
+    text = Page((tmp_path / "report.html").read_text(encoding="utf-8")).text
+    for words in (f"Judged at {date.today().year}", "c0ffee", "Not generated", "Checks failed"):
+        assert words in text
+    plain = report.runtimes["python"].checks["plain"].samples
+    assert all(sample.reference_answer for sample in plain)
+
+
+def test_a_secret_in_a_prompt_or_an_answer_is_not_published(gate, tmp_path):
+    secret = "hf_" + "a1" * 15
+    ids = tuple(gate.job.tokens.tokenizer.encode(secret, add_special_tokens=False))
+    settings = {"suite": "none", "prompts": [f"Use {secret}"], "max_new_tokens": len(ids)}
+    runtime = eager(edit=lambda *_: {"output_ids": ids})
+    write_report(gate(runtime, adapters={}, settings=settings), tmp_path)
+    stored = Report.model_validate_json((tmp_path / "report.json").read_bytes())
+    (sample,) = stored.runtimes["python"].checks["your prompts"].samples
+    assert (sample.prompt, "".join(sample.pieces)[:10]) == ("Use [redacted]", "[redacted]")
+    assert secret not in Page((tmp_path / "report.html").read_text(encoding="utf-8")).text

@@ -1,5 +1,6 @@
 """Which verdicts block, and which are kept."""
 
+import hashlib
 import shutil
 from dataclasses import replace
 
@@ -8,6 +9,9 @@ import pytest
 from enginesmith.errors import InputError
 from enginesmith.gate import prompts
 from enginesmith.gate.run import pending_groups
+from enginesmith.gate.settings import GateSettings
+from enginesmith.model.config import read_model
+from enginesmith.pipeline.provenance import other_weights
 from tests.drills import faults
 from tests.gate.support import (
     Dead,
@@ -21,7 +25,7 @@ from tests.gate.support import (
     faulty,
     uncompiled,
 )
-from tests.support.models import write_adapter
+from tests.support.models import FIXTURES, write_adapter
 
 ONE = {"suite": "none", "prompts": ["Is the sky blue?"], "max_new_tokens": 8}
 DIGESTS = {
@@ -171,3 +175,27 @@ def test_a_prompt_too_long_is_refused_before_any_runtime_starts(gate):
     with pytest.raises(InputError, match=r"prompt 1 has 301 tokens.*python runtime takes at most"):
         gate(runtime, settings={"prompts": ["x" * 300]})
     assert runtime.asked == []
+
+
+@pytest.mark.parametrize("model", ["mistral", "llama-tied-llama3rope"])
+def test_the_long_prompt_passes_the_models_own_boundaries(model, tmp_path):
+    folder = FIXTURES / "models" / model
+    spec, settings = read_model(folder), GateSettings(long_prompt_tokens=4)
+    job = replace(Gate(describe_engine(tmp_path, folder), folder, tmp_path).job, settings=settings)
+    (base,) = pending_groups(job, eager(), None).values()
+    assert len(base.requests[-1].prompt_ids) > (spec.sliding_window or spec.original_max_positions)
+
+
+def test_another_original_than_the_releases_is_named(gate, tiny_adapters):
+    weights = "adapter_model.safetensors"
+    digest = hashlib.sha256((tiny_adapters["support"] / weights).read_bytes()).hexdigest()
+    built_from = {"location": "s3://b/support", "key": "k" * 64, "sha256": {weights: digest}}
+    assert other_weights(built_from, tiny_adapters["support"]) is None
+    report = gate(
+        eager(),
+        settings=ONE,
+        adapters={"support": tiny_adapters["tone"]},
+        mismatch=lambda _: other_weights(built_from, tiny_adapters["tone"]),
+    )
+    assert causes(report) == ["other_original"]
+    assert f"The manifest has {digest[:12]}, from s3://b/support" in report.reason()

@@ -94,3 +94,27 @@ def test_an_adapter_gets_the_openings_in_the_standard_suite(kinds, kind, suite, 
     chosen = GateSettings(suite=suite, prompts=[[1, 17, 42]])
     _, adapter, _ = Suite(chosen, *kinds[kind], ROOMY, "cpp").groups(["a"], False)
     assert len({request.prompt_ids for request in adapter.requests}) == count
+
+
+@pytest.mark.parametrize(
+    ("window", "settings", "length", "is_reported"),
+    [
+        (200, {}, 225, False),
+        (290, {}, 300, False),
+        (400, {}, 99, True),
+        (200, {"max_long_prompt_tokens": 150}, 99, True),
+        (600, {}, 99, False),
+    ],
+    ids=["crossed", "barely", "past max_input_len", "past the cap", "past what the engine holds"],
+)
+def test_the_long_prompt_crosses_a_window_or_says_so(kinds, window, settings, length, is_reported):
+    chosen = GateSettings(long_prompt_tokens=99, **settings)
+    (base,) = Suite(chosen, *kinds[0], ROOMY, "cpp", {"the window": window}).groups([], False)
+    assert len(base.requests[-1].prompt_ids) == length
+    assert ("past the window" in base.skipped) == is_reported
+
+
+@pytest.mark.parametrize(("text", "ids"), [("<s>", (1,)), ("<s><s>x", (1, 1, 91))])
+def test_a_prompt_whose_bos_a_server_would_drop_is_sent_as_ids(kinds, text, ids):
+    (request,) = base_requests(kinds, suite="none", prompts=[text]).values()
+    assert (request.prompt_ids, request.text) == (ids, None)

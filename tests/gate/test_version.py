@@ -8,7 +8,7 @@ from enginesmith import gate
 from enginesmith.gate.settings import JUDGE_VERSION
 
 DECIDING = ("judge/*.py", "reference/*.py", "diagnosis/*.py", "suite.py", "prompts.py")
-DIGESTS = {2: "0ff43b5fe8c524b3"}
+DIGESTS = {2: "6fad5dad53aaa022"}
 
 
 def code_lines(path):

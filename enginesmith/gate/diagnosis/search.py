@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import chain
 
 import numpy as np
 
@@ -19,7 +20,8 @@ from enginesmith.gate.report import Finding
 # A suspect this much better than "no fault", and within the limits, ends the search.
 _CONCLUSIVE = 10 * EVIDENCE
 # A part of an adapter is worth a pass if the errors line up with its loss by this many deviations.
-_PROMISING = 2.5
+_PROMISING = 2
+_SHORTLIST = 10
 _GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -99,27 +101,29 @@ class Diagnosis:
         if not shapes:
             return
         if self._can_align:
-            yield self._promising_parts()
+            yield from self._promising_waves()
         yield [*suspects.module_suspects(shapes), *map(suspects.scale_suspect, self._usual_scales)]
         yield from self._fitted_scales()
         yield suspects.layer_suspects(shapes)
 
     def _promising_waves(self) -> Iterator[list[Suspect]]:
-        yield self._promising_parts()
-        if abs(self._alignments.of_adapter()) >= _PROMISING + 1:
-            yield [suspects.NOT_APPLIED, *map(suspects.scale_suspect, self._usual_scales)]
-            yield from self._fitted_scales()
+        """Yield the faults of an adapter that the errors line up with.
 
-    def _promising_parts(self) -> list[Suspect]:
-        """Return the few lost layers and modules that the errors line up with best."""
+        Its layers and modules pull in much the same direction, so the ranking is only a shortlist.
+        """
         every = [*suspects.layer_suspects(self._shapes), *suspects.module_suspects(self._shapes)]
         losses = {
             each: -self._alignments.of_adapter(each.fault.lost_layer, each.fault.lost_module)
             for each in every
         }
-        least = max(_PROMISING, 0.75 * max(losses.values()))
         ranked = sorted(every, key=lambda each: -losses[each])
-        return [each for each in ranked[:3] if losses[each] >= least]
+        best = losses[ranked[0]]
+        wave = [each for each in ranked[:_SHORTLIST] if losses[each] >= max(_PROMISING, 0.4 * best)]
+        if abs(self._alignments.of_adapter()) >= max(1.5 * _PROMISING, 0.85 * best):
+            yield [suspects.NOT_APPLIED]
+            wave += map(suspects.scale_suspect, self._usual_scales)
+            wave += chain.from_iterable(self._fitted_scales())
+        yield wave
 
     @property
     def _usual_scales(self) -> list[float]:
@@ -171,16 +175,21 @@ class Diagnosis:
         return found
 
     def _matches(self, wave: list[Suspect], bound: float) -> list[_Match]:
-        """Most suspects fail on the worst token alone, which takes a fraction of a pass."""
+        """Try suspects on ever more of the answers. Most fail within a fraction of a pass."""
         matches: list[_Match] = []
-        for part in self._scored.parts():
-            tried = zip(wave, self._scored.score(wave, part), strict=True)
-            matches = [
+        scored = self._scored
+        has_bad_token = any(map(scored.bad_tokens, range(len(scored.scores))))
+        for part in scored.parts()[0 if has_bad_token else 1 :]:
+            tried = [
                 _Match(suspect, [scores[index] for index in sorted(scores)], surprise)
-                for suspect, scores in tried
+                for suspect, scores in zip(wave, scored.score(wave, part), strict=True)
                 if (surprise := self._judge.surprise(scores)) < bound  # which NaN never is
                 and not self._judge.rejects_part(scores)
             ]
+            # The true fault hardly ever explains even a part much worse than a rival does.
+            healthy = {i: scored.scores[i].head(len(each)) for i, each in part.items()}
+            least = min([self._judge.surprise(healthy), *(match.surprise for match in tried)])
+            matches = [match for match in tried if match.surprise < least + EVIDENCE / 2]
             wave = [match.suspect for match in matches]
         return [match for match in matches if self._judge.accepts(match.scores)]
 

@@ -12,6 +12,7 @@ from functools import partial
 from types import MethodType
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -58,7 +59,7 @@ class LayeredModel:
         self._head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
         self._head.forward = MethodType(_head_forward, self._head)
         embedding.forward = MethodType(_embedding_forward, embedding)
-        large = [self._head, embedding, *self.layers]
+        large = [embedding, self._head, *self.layers]
         kept = {id(weight) for module in large for weight in module.parameters()}
         for tensor in (*model.parameters(), *model.buffers()):
             if id(tensor) not in kept:
@@ -70,7 +71,8 @@ class LayeredModel:
         states, calls = zip(*map(self._begin, passes), strict=True)
         for number in range(len(self.layers)):
             states = self._advance(number, passes, states, calls)
-        yield from map(self._finish, passes, states)
+        with self._head_on_device():
+            yield from map(self._finish, passes, states)
 
     def sensitivities(
         self,
@@ -90,10 +92,10 @@ class LayeredModel:
             inputs.append([state.cpu() for state in states])
             states = self._advance(number, passes, states, calls)
         slopes = []
-        for index, (each, state) in enumerate(zip(passes, states, strict=True)):
-            with torch.enable_grad():
+        with self._head_on_device(), torch.enable_grad():
+            for index, (each, state) in enumerate(zip(passes, states, strict=True)):
                 value = objective(index, self._finish(each, state.requires_grad_()))
-            slopes += torch.autograd.grad(value, state)
+                slopes += torch.autograd.grad(value, state)
         for number, layer in reversed(list(enumerate(self.layers))):
             with self.widened(layer):
                 for index, (each, state) in enumerate(zip(passes, inputs.pop(), strict=True)):
@@ -137,6 +139,15 @@ class LayeredModel:
             for weight, data in stored:
                 weight.data = data
 
+    @contextmanager
+    def _head_on_device(self) -> Iterator[None]:
+        stored = self._head.weight.data
+        self._head.weight.data = stored.to(self.device)
+        try:
+            yield
+        finally:
+            self._head.weight.data = stored
+
     def _widen(self, tensor: Tensor) -> Tensor:
         moved = tensor.to(self.device)  # first, so that the narrow form crosses the bus
         return moved.float() if moved.is_floating_point() else moved
@@ -145,14 +156,18 @@ class LayeredModel:
         """Move what fits to the GPUs, and tell whether all did."""
         room = {gpu: _SHARE_FOR_WEIGHTS * size for gpu, size in free_bytes.items()}
         widest = max(4 * sum(each.numel() for each in layer.parameters()) for layer in self.layers)
-        room[self.device.index] -= 2 * widest
+        room[self.device.index] -= 2 * widest + self._head.weight.nbytes
         for weight in (weight for module in modules for weight in module.parameters()):
             gpu = next((gpu for gpu, left in room.items() if left >= weight.nbytes), None)
             if gpu is not None and not weight.is_cuda:
                 weight.data = weight.data.to(gpu)
                 room[gpu] -= weight.nbytes
-        on_gpus = all(weight.is_cuda for weight in self.model.parameters())
-        return on_gpus and self.model.device == self.device
+        left = [weight for weight in self.model.parameters() if not weight.is_cuda]
+        # Pinned memory crosses the bus several times faster. torch may take twice what it pins.
+        if 3 * sum(weight.nbytes for weight in left) < psutil.virtual_memory().available:
+            for weight in left:
+                weight.data = weight.data.pin_memory()
+        return not left and self.model.device == self.device
 
     def _begin(self, each: Pass) -> tuple[Tensor, list[Any]]:
         """Return the first layer's input, and what else the model hands to each layer."""

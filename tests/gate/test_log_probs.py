@@ -1,0 +1,133 @@
+"""What log-probabilities add: faults that change no token, and the place of a fault."""
+
+import numpy as np
+import pytest
+
+from enginesmith.gate.reference.model import ReferenceModel
+from enginesmith.gate.reference.scores import Continuation
+from enginesmith.gate.render import write_report
+from tests.drills import faults
+from tests.gate.support import Gate, Native, causes, describe_engine, eager, faulty, uncompiled
+from tests.support.models import write_adapter, write_model
+
+pytestmark = pytest.mark.integration
+
+FEW = {"suite": "none", "prompts": ["Is the sky blue?", "Tell me", [1, 17, 42], "Zürich, 1850:"]}
+
+
+@pytest.fixture(scope="module")
+def deep_model(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("deep") / "model", num_hidden_layers=4)
+
+
+def weakened(*paths, factor=0.6):
+    def prepare(model):
+        for path in paths:
+            model.get_parameter(f"model.layers.{path}.weight").mul_(factor)
+
+    return prepare
+
+
+def test_ranks_report_the_models_own_log_probabilities(gate, tiny_model):
+    seen = []
+    report = gate(eager(edit=lambda *pair: seen.append(pair) or {}), settings=FEW, adapters={})
+    request, answer = seen[0]
+    continuation = Continuation(None, request.prompt_ids, answer.output_ids)
+    (score,) = ReferenceModel(tiny_model, {}).score([continuation])
+    assert answer.log_probs == pytest.approx(score.log_probs, abs=0.02)
+    assert 0 < report.runtimes["python"].groups[0].measurement.log_prob_error < 1.5
+    assert report.notes == ()
+
+
+def test_an_adapter_lost_in_one_layer_is_named_though_no_token_changes(deep_model, tmp_path):
+    adapters = {"faint": write_adapter(tmp_path / "faint", deep_model, gain=2e-4)}
+    bundle = uncompiled(tmp_path / "bundle", deep_model, adapters, tp_size=1)
+    runtime = faulty(faults.adapter_scaled, 0, layer=2)
+    report = Gate(bundle, deep_model, tmp_path, adapters=adapters)(runtime, settings=FEW)
+    (found,) = report.runtimes["python"].findings
+    assert (report.verdict, found.cause, found.layer) == ("wrong", "adapter_layer_lost", 2)
+    assert report.runtimes["python"].groups[1].measurement.max_regret == 0
+    assert np.argmax(found.scores_by_layer["adapter"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("path", "place"),
+    [
+        ("2.mlp.down_proj", (2, "mlp")),
+        ("1.self_attn.o_proj", (1, "attention")),
+        ("3.self_attn.k_proj", (3, "attention")),
+    ],
+)
+def test_a_fault_in_one_block_is_located_and_plotted(deep_model, tmp_path, path, place):
+    runtime = Native(deep_model, "float32", weakened(path), log_probs=True)
+    report = Gate(describe_engine(tmp_path, deep_model), deep_model, tmp_path)(runtime)
+    (found,) = report.runtimes["native"].findings
+    assert (report.verdict, found.cause, found.layer, found.block) == (
+        "wrong",
+        "wrong_block",
+        *place,
+    )
+    write_report(report, tmp_path)
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert f"<title>layer {place[0]}, {place[1]}: " in page
+
+
+def test_another_model_is_given_no_place(deep_model, tmp_path):
+    other = write_model(tmp_path / "other", seed=3, num_hidden_layers=4)
+    gate = Gate(describe_engine(tmp_path, deep_model), deep_model, tmp_path)
+    (found,) = gate(Native(other, "float32", log_probs=True)).runtimes["native"].findings
+    assert (found.cause, found.layer, found.block) == ("unexplained", None, None)
+
+
+def test_an_fp8_cache_is_told_apart(deep_model, tmp_path):
+    import torch
+
+    def round_values(model):
+        for layer in model.model.layers:
+            layer.self_attn.v_proj.register_forward_hook(
+                lambda _, __, values: values.to(torch.float8_e4m3fn).to(values.dtype)
+            )
+
+    gate = Gate(describe_engine(tmp_path, deep_model), deep_model, tmp_path)
+    report = gate(Native(deep_model, "float32", round_values, log_probs=True))
+    assert causes(report, "native") == ["kv_cache_quantized"]
+
+
+@pytest.mark.parametrize(
+    ("values", "settings"),
+    [
+        (lambda own: (), {}),
+        (lambda own: own[1:], {}),
+        (lambda own: (None,) * len(own), {}),
+        (lambda own: (0.0,) * len(own), {}),
+        (lambda own: tuple(each - 0.3 for each in own), {"log_probs": False}),
+    ],
+    ids=["none", "too few", "all missing", "after greedy sampling", "switched off"],
+)
+def test_without_usable_ones_tokens_alone_are_judged_and_the_report_says_so(gate, values, settings):
+    runtime = eager(edit=lambda _, answer: {"log_probs": values(answer.log_probs)})
+    report = gate(runtime, settings=FEW | settings, adapters={})
+    assert report.passed
+    assert "Judged by tokens alone" in report.notes[0]
+
+
+def test_wrong_ones_in_one_answer_fail_that_check_alone(gate):
+    def shifted(request, answer):
+        shift = 0.3 * request.id.startswith("long prompt")
+        return {"log_probs": tuple(each - shift for each in answer.log_probs)}
+
+    report = gate(eager(edit=shifted), adapters={})
+    assert "Checks failed: long prompt\n  Checks passed: plain, chat" in report.reason()
+    (sample,) = report.runtimes["python"].checks["long prompt"].samples
+    assert "log-probabilities are off" in sample.problem
+
+
+def test_the_same_answers_from_two_runtimes_cost_no_second_sweep(gate, monkeypatch):
+    from enginesmith.gate.reference.layers import LayeredModel
+
+    begun, begin = [], LayeredModel._begin
+    monkeypatch.setattr(LayeredModel, "_begin", lambda *both: begun.append(1) or begin(*both))
+    gate(eager(), settings=FEW)
+    alone = len(begun)
+    gate(eager(), eager("cpp"), settings=FEW)
+    assert len(begun) == 2 * alone
