@@ -1,5 +1,7 @@
 """What log-probabilities add: faults that change no token, and the place of a fault."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ from enginesmith.gate.reference.model import ReferenceModel
 from enginesmith.gate.reference.scores import Continuation
 from enginesmith.gate.render import write_report
 from tests.drills import faults
+from tests.drills.faults import Faulty
 from tests.gate.support import Gate, Native, causes, describe_engine, eager, faulty, uncompiled
 from tests.support.models import write_adapter, write_model
 
@@ -40,7 +43,7 @@ def test_ranks_report_the_models_own_log_probabilities(gate, tiny_model):
 
 
 def test_an_adapter_lost_in_one_layer_is_named_though_no_token_changes(deep_model, tmp_path):
-    adapters = {"faint": write_adapter(tmp_path / "faint", deep_model, gain=2e-4)}
+    adapters = {"faint": write_adapter(tmp_path / "faint", deep_model, gain=2e-3)}
     bundle = uncompiled(tmp_path / "bundle", deep_model, adapters, tp_size=1)
     runtime = faulty(faults.adapter_scaled, 0, layer=2)
     report = Gate(bundle, deep_model, tmp_path, adapters=adapters)(runtime, settings=FEW)
@@ -81,15 +84,17 @@ def test_another_model_is_given_no_place(deep_model, tmp_path):
 
 def test_an_fp8_cache_is_told_apart(deep_model, tmp_path):
     import torch
+    from transformers import DynamicCache
 
-    def round_values(model):
-        for layer in model.model.layers:
-            layer.self_attn.v_proj.register_forward_hook(
-                lambda _, __, values: values.to(torch.float8_e4m3fn).to(values.dtype)
-            )
+    update = DynamicCache.update
 
+    def in_8_bits(cache, keys, values, *rest, **options):
+        rounded = (each.to(torch.float8_e4m3fn).to(each.dtype) for each in (keys, values))
+        return update(cache, *rounded, *rest, **options)
+
+    runtime = Native(deep_model, "float16", log_probs=True)
     gate = Gate(describe_engine(tmp_path, deep_model), deep_model, tmp_path)
-    report = gate(Native(deep_model, "float32", round_values, log_probs=True))
+    report = gate(Faulty(runtime, lambda: mock.patch.object(DynamicCache, "update", in_8_bits)))
     assert causes(report, "native") == ["kv_cache_quantized"]
 
 

@@ -1,7 +1,6 @@
 """Every form of the report shows the failure, and keeps prompts and model output as text."""
 
 import io
-from datetime import date
 from html.parser import HTMLParser
 
 import pytest
@@ -84,13 +83,19 @@ def test_the_terminal_gets_no_markup_or_escape_from_text(report):
 
 def test_the_page_has_its_date_and_sources_and_explains_a_missing_reference_answer(gate, tmp_path):
     runtime = eager(edit=lambda _, answer: {"output_ids": answer.output_ids[::-1]})
-    report = gate(runtime, adapters={}, sources={"engine key": "c0ffee"})
+    many = {"suite": "none", "prompts": [f"Story {number}:" for number in range(10)]}
+    report = gate(runtime, settings=many, adapters={}, sources={"engine key": "c0ffee"})
     write_report(report, tmp_path)
     text = Page((tmp_path / "report.html").read_text(encoding="utf-8")).text
-    for words in (f"Judged at {date.today().year}", "c0ffee", "Not generated", "Checks failed"):
+    for words in (
+        f"Judged at {report.judged_at[:10]}T",
+        "c0ffee",
+        "Not generated",
+        "Checks failed",
+    ):
         assert words in text
-    plain = report.runtimes["python"].checks["plain"].samples
-    assert all(sample.reference_answer for sample in plain)
+    samples = report.runtimes["python"].checks["your prompts"].samples
+    assert sum(sample.reference_answer is not None for sample in samples) == 8
 
 
 def test_a_secret_in_a_prompt_or_an_answer_is_not_published(gate, tmp_path):
