@@ -94,7 +94,9 @@ def main():
             if is_first:
                 faulty = record(model_dir, dtype, groups[:1], {}, halve_mlp)
                 title = f"{dtype}, MLP of layer {LAYER} halved"
-                judge(title, model_dir, {}, engine, groups[:1], faulty, max(A100_40GB, 2 * size))
+                judge(
+                    title, model_dir, adapters, engine, groups[:1], faulty, max(A100_40GB, 2 * size)
+                )
 
 
 if __name__ == "__main__":

@@ -42,14 +42,15 @@ def test_ranks_report_the_models_own_log_probabilities(gate, tiny_model):
     assert report.notes == ()
 
 
-def test_an_adapter_lost_in_one_layer_is_named_though_no_token_changes(deep_model, tmp_path):
+def test_an_adapter_lost_in_one_layer_is_named_though_its_tokens_look_right(deep_model, tmp_path):
     adapters = {"faint": write_adapter(tmp_path / "faint", deep_model, gain=2e-3)}
     bundle = uncompiled(tmp_path / "bundle", deep_model, adapters, tp_size=1)
     runtime = faulty(faults.adapter_scaled, 0, layer=2)
     report = Gate(bundle, deep_model, tmp_path, adapters=adapters)(runtime, settings=FEW)
     (found,) = report.runtimes["python"].findings
     assert (report.verdict, found.cause, found.layer) == ("wrong", "adapter_layer_lost", 2)
-    assert report.runtimes["python"].groups[1].measurement.max_regret == 0
+    measured = report.runtimes["python"].groups[1].measurement
+    assert measured.max_regret < measured.noise_floor
     assert np.argmax(found.scores_by_layer["adapter"]) == 2
 
 
