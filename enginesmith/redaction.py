@@ -5,11 +5,12 @@ import re
 from typing import Any
 
 _SECRET_VARIABLE = re.compile(
-    r"(^|_)(TOKEN|SECRET|PASSWORD|ACCESS_KEY(_ID)?|API_KEY|AUTH_STRING)($|_)"
+    r"(^|_)(TOKEN|SECRET|PASSWORD|ACCESS_KEY(_ID)?|API_KEY|SIGNING_KEY|AUTH_STRING)($|_)"
 )
 _SECRET_TEXT = re.compile(
     r"\bhf_[A-Za-z0-9]{20,}"
     r"|\b(?:AKIA|ASIA)[A-Z0-9]{16}\b"
+    r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*(?:-----END [A-Z ]*-----)?"
     r"|(?<=X-Amz-Signature=)\w+"
     r"|(?<=X-Amz-Security-Token=)[^&\s]+"
     r"|(?<=://)[^/\s:@]+:[^/\s@]+(?=@)"

@@ -11,7 +11,7 @@ from enginesmith.errors import EnginesmithError, IntegrityError
 from enginesmith.fleet.handover import FleetRunner
 from enginesmith.fleet.recipes import find_builds, name_of, revalidation_command
 from enginesmith.fleet.submit import reply_to_submitter
-from enginesmith.fleet.token import load_hub_token
+from enginesmith.fleet.token import load_hub_token, load_signing_key
 from enginesmith.flows.side_by_side import build_side_by_side
 from enginesmith.pipeline.context import Context, Options
 from enginesmith.pipeline.plan import Plan
@@ -94,6 +94,7 @@ def build_engine(
     """
     forward_logs()
     load_hub_token()
+    load_signing_key()
     opened, run_id, name = open_store(store), str(flow_run.id), name_of(recipe)
 
     def options(variant: str | None) -> Options:

@@ -15,7 +15,7 @@ from enginesmith.fleet import notifications
 from enginesmith.fleet.connection import surviving_outages
 from enginesmith.fleet.nightly import Row, describe, digest, load_recipes
 from enginesmith.fleet.recipes import recipe_files, revalidation_command
-from enginesmith.fleet.token import load_hub_token
+from enginesmith.fleet.token import load_hub_token, load_signing_key
 from enginesmith.flows.build import build_planned
 from enginesmith.flows.side_by_side import build_side_by_side
 from enginesmith.pipeline.context import Options
@@ -47,6 +47,7 @@ def rebuild_all(
     forward_logs()
     try:
         load_hub_token()
+        load_signing_key()
         rows = _refresh_all(load_recipes(recipe_files(recipes)), concurrency, store, use_pools)
     except Exception as error:
         if notify:

@@ -25,6 +25,7 @@ from enginesmith.cli import (
     report,
     serve,
     ship,
+    sign,
     validate,
 )
 from enginesmith.errors import EnginesmithError, InputError
@@ -41,6 +42,7 @@ for _module in (
     validate,
     fetch,
     registry,
+    sign,
     serve,
     bench,
     doctor,

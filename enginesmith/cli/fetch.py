@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from enginesmith.cli.output import JsonOption, StoreOption, print_json, stderr, stdout
-from enginesmith.cli.registry import BackendOption
+from enginesmith.cli.registry import BackendOption, PublicKeyOption
 
 app = typer.Typer()
 
@@ -38,6 +38,7 @@ def fetch(
         bool,
         typer.Option("--allow-stale", help="If S3 is down, keep DEST's copy once it is verified."),
     ] = False,
+    public_key: PublicKeyOption = None,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -58,6 +59,7 @@ def fetch(
             backend=backend,
             serving_path=serving_path,
             allow_stale=allow_stale,
+            public_key=public_key or None,
             progress=progress,
         )
     manifest = fetched.manifest
@@ -73,14 +75,16 @@ def fetch(
                 "bytes_moved": fetched.bytes_moved,
                 "changed": fetched.changed,
                 "stale": fetched.stale,
+                "signed_by": fetched.signed_by,
             }
         )
         return
     variant = f"{manifest.variant}, " if manifest.variant else ""
+    signed = f" Signed by the key {short(fetched.signed_by)}." if fetched.signed_by else ""
     stdout.print(
         f"{fetched.path} {'now' if fetched.changed else 'already'} holds "
         f"{manifest.name}@{short(manifest.id)} ({variant}{manifest.target}): "
-        f"{show_size(manifest.size)} verified, {show_size(fetched.bytes_moved)} downloaded."
+        f"{show_size(manifest.size)} verified, {show_size(fetched.bytes_moved)} downloaded.{signed}"
     )
 
 

@@ -25,6 +25,14 @@ BackendOption = Annotated[
     Literal["tensorrt", "pytorch"] | None,
     typer.Option(help="Of a channel's targets, only engines, or only releases without one."),
 ]
+PublicKeyOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="PEM",
+        help="Require a signature by this key, or by any if repeated. "
+        "Default: ENGINESMITH_PUBLIC_KEY.",
+    ),
+]
 
 
 @app.command("list")
@@ -195,6 +203,7 @@ def verify(
         bool,
         typer.Option("--repair", help="Rebuild NAME's catalog if it is damaged, stale or gone."),
     ] = False,
+    public_key: PublicKeyOption = None,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -202,11 +211,12 @@ def verify(
     from enginesmith.registry import verify as checks
     from enginesmith.registry.references import ReleaseReference, short
     from enginesmith.registry.selection import select_all
+    from enginesmith.registry.signing.signatures import trusted_keys
     from enginesmith.store.backend import AccessError
     from enginesmith.store.documents import NewerFormatError
     from enginesmith.store.mark import check_is_store
 
-    registry = _open(store)
+    registry, keys = _open(store), trusted_keys(public_key or None)
     if repair and release is None:
         raise InputError("Say which name to repair: `enginesmith verify NAME --repair`.")
     with suppress(AccessError):  # a reader sees one name, and nothing else of the store
@@ -221,7 +231,7 @@ def verify(
         with suppress(IntegrityError, NewerFormatError):  # already among the problems
             if release or registry.catalog(name).releases:
                 wanted += select_all(registry, release or name)
-    checked = list(checks.verify(registry, wanted))
+    checked = list(checks.verify(registry, wanted, keys))
     for each in checked:
         lines += [f"{each.name}@{short(each.release)}  {'DAMAGED' if each.problems else 'ok'}"]
         lines += [f"  {problem}" for problem in each.problems]

@@ -7,6 +7,7 @@ lead through one `current` link, and that link is replaced.
 
 import ctypes
 import errno
+import json
 import logging
 import os
 import re
@@ -18,13 +19,20 @@ from pathlib import Path
 
 from enginesmith.errors import InputError, IntegrityError
 from enginesmith.files import link_or_copy
-from enginesmith.registry.manifest import MANIFEST_FILE, TRITON_FOLDER, Manifest, read_fetched
+from enginesmith.registry.manifest import (
+    MANIFEST_FILE,
+    RECEIPT_FILE,
+    SIGNATURE_FILE,
+    TRITON_FOLDER,
+    Manifest,
+    read_fetched,
+)
+from enginesmith.registry.signing.bundle import Bundle
 from enginesmith.store.disk import file_lock, remove
 from enginesmith.store.documents import Document
 
 log = logging.getLogger(__name__)
 
-RECEIPT_FILE = ".fetched.json"
 _INSIDE = ".enginesmith"
 _CURRENT = Path(_INSIDE, "current")
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -59,6 +67,12 @@ class Destination:
             return read_fetched(self.path)
         return None
 
+    def signatures(self) -> list[Bundle]:
+        """The signature that DEST holds, if any, unchecked."""
+        with suppress(OSError, ValueError):
+            return [json.loads((self.path / SIGNATURE_FILE).read_bytes())]
+        return []
+
     def check(self) -> None:
         """Refuse anything but an absent folder, an empty one or a fetched release."""
         if not self.path.exists():
@@ -77,11 +91,11 @@ class Destination:
             )
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
-        """One fetch at a time; those that wait find the files already there."""
+    def locked(self) -> Iterator[bool]:
+        """Let one fetch work at a time, and yield whether this one had to wait for another."""
         lock = self._work / "lock" if self._linked else Path(f"{self._work}.lock")
         with ExitStack() as stack:
-            if not stack.enter_context(file_lock(lock, wait=False)):
+            if waited := not stack.enter_context(file_lock(lock, wait=False)):
                 log.info("Waiting for another fetch into %s", self.path)
                 stack.enter_context(file_lock(lock))
             stack.callback(lock.unlink)
@@ -91,7 +105,7 @@ class Destination:
             self.check()
             self._tidy(keep_downloads=True)
             try:
-                yield
+                yield waited
             except BaseException as error:
                 self._tidy(keep_downloads=not isinstance(error, IntegrityError))
                 raise
@@ -105,6 +119,7 @@ class Destination:
             ours.update(receipt.entries)
         elif manifest := self.manifest():
             ours.update((path.partition("/")[0] for path in manifest.files()), [TRITON_FOLDER])
+            ours.add(SIGNATURE_FILE)
         return [e for e in self.path.iterdir() if e.name not in ours and not _is_our_link(e)]
 
     def install(self) -> None:

@@ -1,19 +1,23 @@
 """Assembling a release next to DEST from files that DEST has and files from the store."""
 
 import filecmp
+import json
 import logging
 from pathlib import Path
 
 from enginesmith.errors import IntegrityError
-from enginesmith.fetching.destination import RECEIPT_FILE, Destination, Receipt
+from enginesmith.fetching.destination import Destination, Receipt
 from enginesmith.files import link_or_copy
 from enginesmith.hashing import FileDigest, key_of
 from enginesmith.registry.manifest import (
     MANIFEST_FILE,
+    RECEIPT_FILE,
+    SIGNATURE_FILE,
     TRITON_FOLDER,
     TRITON_TEMPLATE_FOLDER,
     Manifest,
 )
+from enginesmith.registry.signing.bundle import Bundle
 from enginesmith.serving.paths import render_repository
 from enginesmith.store.backend import Backend
 from enginesmith.store.disk import files_under, remove
@@ -48,11 +52,19 @@ def stage_files(
     return moved
 
 
-def finish(manifest: Manifest, dest: Destination, selector: str, serving_path: Path) -> bool:
+def finish(
+    manifest: Manifest,
+    signature: Bundle | None,
+    dest: Destination,
+    selector: str,
+    serving_path: Path,
+) -> bool:
     """Add what is made locally, and swap the release in unless DEST is the same already."""
     if (template := dest.staged / TRITON_TEMPLATE_FOLDER).is_dir():
         render_repository(template, dest.staged / TRITON_FOLDER, serving_path)
     (dest.staged / MANIFEST_FILE).write_bytes(manifest.encode())
+    if signature:
+        (dest.staged / SIGNATURE_FILE).write_text(json.dumps(signature), encoding="ascii")
     entries = tuple(sorted(entry.name for entry in dest.staged.iterdir()))
     receipt = Receipt(release=manifest.id, selector=selector, entries=entries)
     (dest.staged / RECEIPT_FILE).write_bytes(receipt.encode())

@@ -16,6 +16,7 @@ from enginesmith.pipeline.shipping import (
 from enginesmith.pipeline.summary import Failure, RunSummary
 from enginesmith.recipe import Recipe
 from enginesmith.registry import Registry, check_channel
+from enginesmith.registry.signing.signer import configured_key
 from enginesmith.store import Store
 
 
@@ -54,6 +55,7 @@ def plan_run(
     """Check a recipe and the run's options, add the shipped adapters, and make the plan."""
     started_at, registry, changes = store.now(), Registry(store), changes or AdapterChanges()
     check_channel(options.channel)
+    configured_key()  # a key that cannot sign is refused now, not after hours of building
     registry.check_toolchain(recipe.name, recipe.toolchain.name)
     notes = []
     try:

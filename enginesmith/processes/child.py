@@ -60,6 +60,7 @@ class Child:
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
+            env=environment_without_secrets(),
             start_new_session=True,
         )
         # The copied context lets lines reach the log of the Prefect run that started the command.

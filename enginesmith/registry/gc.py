@@ -63,6 +63,7 @@ def _collect(registry: Registry, retention: Retention, grace_seconds: float) -> 
             garbage = Survey(registry, retention, marked, keep_listed=True).garbage()
             # Whatever points at a file goes before the file.
             _delete(registry, lease, [*garbage.manifests, *garbage.records])
+            _delete(registry, lease, [layout.signatures(*r.split("@")) for r in garbage.releases])
             _delete(registry, lease, [entry.key for entry in garbage.files])
             _delete(registry, lease, [*map(layout.seal, garbage.parts)])
         long_ago = backend.now() - ABANDONED_SECONDS

@@ -15,6 +15,8 @@ from enginesmith.store.records import Files, RelativePath
 from enginesmith.values import Name, Value
 
 MANIFEST_FILE = "manifest.json"
+SIGNATURE_FILE = "model.sig"
+RECEIPT_FILE = ".fetched.json"
 TRITON_FOLDER = "triton"
 TRITON_TEMPLATE_FOLDER = "triton-template"
 
@@ -119,7 +121,7 @@ class Manifest(Details, Document):
             raise ValueError("two parts hold the same path")
         for path in paths:
             top = path.partition("/")[0]
-            if top in (MANIFEST_FILE, TRITON_FOLDER) or top.startswith("."):
+            if top in (MANIFEST_FILE, SIGNATURE_FILE, TRITON_FOLDER) or top.startswith("."):
                 raise ValueError(f"{top!r} is a name that fetch keeps for itself")
             if any(str(parent) in paths for parent in PurePosixPath(path).parents):
                 raise ValueError(f"{path!r} lies inside another file")

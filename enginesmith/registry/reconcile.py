@@ -84,7 +84,7 @@ def read_manifest(backend: Backend, name: str, release_id: str) -> Manifest:
 def read_revocation(backend: Backend, name: str, release_id: str) -> Revocation | None:
     """The release's revocation. A file that is damaged still revokes it."""
     key = layout.revocation(name, release_id)
-    if (blob := _read_if_there(backend, key)) is None:
+    if (blob := read_if_there(backend, key)) is None:
         return None
     at = datetime.fromtimestamp(blob.modified, UTC)
     unknown = Revocation(reason="the reason is lost, as its file is damaged", at=at, by="someone")
@@ -94,11 +94,12 @@ def read_revocation(backend: Backend, name: str, release_id: str) -> Revocation 
 def read_copy(backend: Backend, name: str) -> Catalog | None:
     """The second copy of the name's catalog, if it is there and whole."""
     key = layout.catalog_copy(name)
-    copy = Catalog.salvage(_read_if_there(backend, key), f"{backend.location}/{key}")
+    copy = Catalog.salvage(read_if_there(backend, key), f"{backend.location}/{key}")
     return copy if copy and copy.name == name else None
 
 
-def _read_if_there(backend: Backend, key: str) -> Blob | None:
+def read_if_there(backend: Backend, key: str) -> Blob | None:
+    """Read an object that may be absent, also with a reader's credentials."""
     with suppress(AccessError):  # how S3 says "no such key" to a reader who may not list
         return backend.read(key)
     return None

@@ -60,8 +60,12 @@ class Registry(Reader):
         details: Details,
         *,
         replace: bool = False,
+        sign: Callable[[Manifest], object] | None = None,
     ) -> Manifest:
-        """The key's release: a new one, unless a whole one exists and `replace` is off."""
+        """The key's release: a new one, unless a whole one exists and `replace` is off.
+
+        `sign` is given a new release before anyone can see it.
+        """
         for record in parts.values():
             if record.kind in _PRIVATE_KINDS:
                 raise ValueError(f"a {record.kind} is never published")
@@ -94,7 +98,10 @@ class Registry(Reader):
                 created_by=_user(),
                 parts=shared,
             )
-            return self._commit(Manifest.decode(draft.encode(), name))
+            manifest = Manifest.decode(draft.encode(), name)
+            if sign:
+                sign(manifest)
+            return self._commit(manifest)
 
     def advance(
         self,

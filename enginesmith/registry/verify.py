@@ -1,17 +1,22 @@
 """Finding damage in releases and catalogs, and repairing a catalog."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from enginesmith.errors import IntegrityError
 from enginesmith.registry.catalog import Catalog, Revocation
 from enginesmith.registry.reconcile import read_copy, reconcile
 from enginesmith.registry.references import short
 from enginesmith.registry.registry import Registry
+from enginesmith.registry.signing.signatures import choose_signature, read_signatures
 from enginesmith.store import layout
 from enginesmith.store.backend import Blob
 from enginesmith.store.documents import NewerFormatError, update
 from enginesmith.values import check_name
+
+if TYPE_CHECKING:
+    from enginesmith.registry.signing.keys import PublicKey
 
 
 @dataclass(frozen=True)
@@ -23,8 +28,13 @@ class CheckedRelease:
     problems: list[str]
 
 
-def verify(registry: Registry, releases: Iterable[tuple[str, str]]) -> Iterator[CheckedRelease]:
-    """Check releases, given as name and id. What is found damaged stops being a cache hit."""
+def verify(
+    registry: Registry, releases: Iterable[tuple[str, str]], keys: Sequence["PublicKey"] = ()
+) -> Iterator[CheckedRelease]:
+    """Check releases, given as name and id. What is found damaged stops being a cache hit.
+
+    With `keys`, a release that none of them has signed is a problem too.
+    """
     checked: dict[str, list[str]] = {}  # releases share parts, and each is read once
     for name, release_id in releases:
         try:
@@ -35,7 +45,13 @@ def verify(registry: Registry, releases: Iterable[tuple[str, str]]) -> Iterator[
         parts = {manifest.prefix(part): part.files for part in manifest.parts.values()}
         for prefix in parts.keys() - checked.keys():
             checked[prefix] = registry.store.parts.verify(prefix, parts[prefix])
-        yield CheckedRelease(name, release_id, [found for key in parts for found in checked[key]])
+        problems = [found for prefix in parts for found in checked[prefix]]
+        try:
+            bundles = read_signatures(registry.backend, manifest).bundles
+            choose_signature(manifest, list(bundles.values()), keys)
+        except IntegrityError as error:
+            problems.append(str(error))
+        yield CheckedRelease(name, release_id, problems)
 
 
 def catalog_problems(registry: Registry, name: str) -> list[str]:

@@ -12,15 +12,16 @@ PINS = "pins/"
 GC_LEASE = f"{LEASES}gc.json"
 
 _WORD, _DIGEST = "[A-Za-z0-9][A-Za-z0-9._-]*", "[0-9a-f]{64}"
+_OF_A_RELEASE = "manifests|revocations|signatures"
 _DOCUMENT = re.compile(
-    rf"(?:{NAMES}[a-z0-9][a-z0-9._-]{{0,99}}/(?:catalog|(?:manifests|revocations)/{_DIGEST})"
+    rf"(?:{NAMES}[a-z0-9][a-z0-9._-]{{0,99}}/(?:catalog|(?:{_OF_A_RELEASE})/{_DIGEST})"
     rf"|(?:{RECORDS}|{LEASES}){_WORD}/{_WORD}|{LEASES}gc|{PINS}[0-9a-f]{{32}})\.json"
 )
 _OUR_PART = re.compile(rf".*/(?:{_DIGEST}|streamed-[0-9a-f]{{32}})/")
 
 
 def is_document(key: str) -> bool:
-    """Whether the key has the form of a catalog, manifest, revocation, record, lease or pin."""
+    """Whether the key has the form of a catalog, a release's document, a record, lease or pin."""
     return bool(_DOCUMENT.fullmatch(key))
 
 
@@ -51,6 +52,10 @@ def revocations(name: str) -> str:
 
 def revocation(name: str, release_id: str) -> str:
     return f"{revocations(name)}{release_id}.json"
+
+
+def signatures(name: str, release_id: str) -> str:
+    return f"{NAMES}{name}/signatures/{release_id}.json"
 
 
 def parts(name: str | None) -> str:

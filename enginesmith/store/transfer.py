@@ -1,9 +1,11 @@
 """Verified reads from the store, a chunk per request, several at once."""
 
+import hashlib
 import os
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from blake3 import blake3
@@ -17,6 +19,8 @@ from enginesmith.store.threads import in_parallel, retrying
 
 Progress = Callable[[int, int], None]
 """Called, from any thread, with the bytes that just arrived and the total to move."""
+_Sink = Callable[[memoryview, int], None]
+"""Takes a block and its offset in the file. A chunk that is read again comes from its start."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,7 @@ def download(backend: Backend, files: Sequence[Download], progress: Progress | N
 
     def move(file: Download, chunk: _Chunk) -> None:
         with file.path.open("r+b", buffering=0) as opened:
-            _read_chunk(backend, file.key, chunk, opened.fileno())
+            _read_chunk(backend, file.key, chunk, partial(_write, opened.fileno()))
         if progress:
             progress(chunk.length, total)
 
@@ -70,6 +74,22 @@ def download(backend: Backend, files: Sequence[Download], progress: Progress | N
 def check_stored(backend: Backend, key: str, digest: FileDigest) -> None:
     """Read a stored file through, raising IntegrityError unless it matches."""
     in_parallel(lambda chunk: _read_chunk(backend, key, chunk, None), _chunks(digest))
+
+
+def sha256_of_stored(backend: Backend, key: str, digest: FileDigest) -> str:
+    """Return the SHA-256 of a stored file, from the very read that checks it against its digest."""
+    checked = reading = hashlib.sha256()
+
+    def absorb(block: memoryview, offset: int) -> None:
+        nonlocal reading
+        if offset % CHUNK_BYTES == 0:
+            reading = checked.copy()
+        reading.update(block)
+
+    for chunk in _chunks(digest):
+        _read_chunk(backend, key, chunk, absorb)
+        checked = reading
+    return checked.hexdigest()
 
 
 def file_matches(path: Path, digest: FileDigest) -> bool:
@@ -99,16 +119,16 @@ def _wrong_chunks(path: Path, digest: FileDigest) -> list[_Chunk]:
     return [chunk for chunk, right in zip(chunks, verdicts, strict=True) if not right]
 
 
-def _read_chunk(backend: Backend, key: str, chunk: _Chunk, descriptor: int | None) -> None:
+def _read_chunk(backend: Backend, key: str, chunk: _Chunk, sink: _Sink | None) -> None:
     # Damage on the way passes and damage in the store does not; a second read tells which.
-    if not any(_digest_chunk(backend, key, chunk, descriptor) == chunk.blake3 for _ in range(2)):
+    if not any(_digest_chunk(backend, key, chunk, sink) == chunk.blake3 for _ in range(2)):
         raise IntegrityError(
             f"{backend.location}/{key} does not match its digest in the "
             f"{chunk.length:,} bytes from {chunk.offset:,}."
         )
 
 
-def _digest_chunk(backend: Backend, key: str, chunk: _Chunk, descriptor: int | None) -> str:
+def _digest_chunk(backend: Backend, key: str, chunk: _Chunk, sink: _Sink | None) -> str:
     hasher, position, end = blake3(), chunk.offset, chunk.offset + chunk.length
     while position < end:
         for attempt in retrying():
@@ -117,8 +137,8 @@ def _digest_chunk(backend: Backend, key: str, chunk: _Chunk, descriptor: int | N
                 try:
                     for block in blocks:
                         hasher.update(block)
-                        if descriptor is not None:
-                            _write(descriptor, block, position)
+                        if sink:
+                            sink(block, position)
                         position += len(block)
                 except TransientError:
                     if position == start:  # otherwise, go on from where the connection was cut

@@ -71,7 +71,8 @@ def start_worker(folder: Path, pool: str) -> None:
         "PREFECT_WORKER_QUERY_SECONDS": "1",
     }
     if pool != "cpu":
-        env.pop("HF_TOKEN", None)
+        for secret in ("HF_TOKEN", "ENGINESMITH_SIGNING_KEY", "ENGINESMITH_SIGNING_KEY_PASSWORD"):
+            env.pop(secret, None)
     options = ["--pool", pool, "--name", WORKERS[pool], "--install-policy", "never"]
     services.start(folder, WORKERS[pool], [*_PREFECT, "worker", "start", *options], env)
 

@@ -1,5 +1,6 @@
 """The last stage: a candidate that passed becomes a release, and the channel moves to it."""
 
+import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,11 +15,14 @@ from enginesmith.pipeline.stages.judge import passed, read_report, stage_timings
 from enginesmith.registry import Details, Manifest, Outcome
 from enginesmith.registry.compare import changes
 from enginesmith.registry.manifest import TRITON_TEMPLATE_FOLDER
+from enginesmith.registry.signing.signer import Signer, configured_key
 from enginesmith.sources.locations import STORE_PREFIX
 from enginesmith.store import Made
 
+log = logging.getLogger(__name__)
+
 TIMEOUT_SECONDS = 4 * 3600
-"""Files that were made for another name are copied inside the store."""
+"""Files that were made for another name are copied inside the store, and signing reads all."""
 
 # An upgrade of enginesmith changes these inputs, and nobody chose that for this recipe.
 _OWN_VERSIONS = {
@@ -41,15 +45,18 @@ class Publication(NamedTuple):
 
 
 def publish(context: Context, records: Records) -> Publication:
-    """Publish the files in `records`, unless they already are, and move the channel."""
+    """Publish the files in `records`, unless they already are, sign them, and move the channel."""
     plan, options, is_new = context.plan, context.options, False
+    signer = Signer(context.registry, key) if (key := configured_key()) else None
     if release := _reusable_release(context, records):
         measured = records.get("benchmark")
         _check_speed(context, measured.meta["result"] if measured else release.benchmark)
     else:
         with context.store.lease("release", release_key(plan)):
             if not (release := _reusable_release(context, records)):
-                release, is_new = _new_release(context, records), True
+                release, is_new = _new_release(context, records, signer), True
+    if signer and not is_new:
+        _sign_earlier_release(context, release, signer)
     channel = context.registry.advance(
         plan.name,
         options.channel,
@@ -69,7 +76,22 @@ def _reusable_release(context: Context, records: Records) -> Manifest | None:
     return release
 
 
-def _new_release(context: Context, records: Records) -> Manifest:
+def _sign_earlier_release(context: Context, release: Manifest, signer: Signer) -> None:
+    """Anyone who can write to the store may have put it there, so only a person's run signs it."""
+    label = f"{release.name}@{release.id[:12]}"
+    if not context.options.scheduled:
+        if signer.sign(release):
+            log.info("Signed %s, which an earlier run published.", label)
+    elif not signer.has_signed(release):
+        log.warning(
+            "%s is not signed by this key, and a scheduled run signs only what it publishes. If "
+            "the release is genuine, run `enginesmith sign %s`.",
+            label,
+            label,
+        )
+
+
+def _new_release(context: Context, records: Records, signer: Signer | None) -> Manifest:
     plan, store = context.plan, context.store
     if "validation" not in records or not passed(validation := records["validation"]):
         raise GateError(f"{plan.name}'s release was withdrawn during this run. Build it again.")
@@ -114,7 +136,14 @@ def _new_release(context: Context, records: Records) -> Manifest:
         warnings=plan.warnings,
         records=_records_to_keep(context, records),
     )
-    return context.registry.publish(plan.name, release_key(plan), parts, details, replace=True)
+    return context.registry.publish(
+        plan.name,
+        release_key(plan),
+        parts,
+        details,
+        replace=True,
+        sign=signer.sign if signer else None,
+    )
 
 
 def _refuse_revoked_files(context: Context, parts: Records) -> None:

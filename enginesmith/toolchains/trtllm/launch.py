@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from enginesmith.errors import InputError
+from enginesmith.redaction import environment_without_secrets
 
 _OPTIONS = (
     "--allow-run-as-root",  # NVIDIA's images run as root
@@ -38,7 +39,13 @@ def mpi_command(ranks: int, command: Sequence[str | Path]) -> list[str]:
 
 @cache
 def _major_version(mpirun: str) -> int:
-    answer = subprocess.run([mpirun, "--version"], capture_output=True, text=True, check=False)
+    answer = subprocess.run(
+        [mpirun, "--version"],
+        capture_output=True,
+        text=True,
+        check=False,
+        env=environment_without_secrets(),
+    )
     said = answer.stdout + answer.stderr
     if not (version := re.search(r"\((?:Open MPI|OpenRTE)\) (\d+)\.", said)):
         first_line = said.strip().partition("\n")[0]

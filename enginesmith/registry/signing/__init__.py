@@ -1,0 +1,1 @@
+"""Signatures of releases, in the OpenSSF model-signing format."""
