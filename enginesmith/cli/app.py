@@ -29,6 +29,7 @@ from enginesmith.cli import (
     validate,
 )
 from enginesmith.errors import EnginesmithError, InputError
+from enginesmith.fetching.kserve import SCHEME
 from enginesmith.redaction import printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -81,6 +82,8 @@ def _start_quickly() -> None:
 
 
 def main() -> None:
+    if sys.argv[1:] and sys.argv[1].startswith(SCHEME):  # all that KServe passes is URI DEST
+        sys.argv.insert(1, "fetch")
     if sys.argv[1:2] in (["convert"], ["fetch"], ["list"], ["plan"]):
         _start_quickly()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may not be able to show users' text

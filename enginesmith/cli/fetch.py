@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -15,7 +15,9 @@ app = typer.Typer()
 
 @app.command()
 def fetch(
-    release: Annotated[str, typer.Argument(help="NAME, NAME@CHANNEL or NAME@RELEASE.")],
+    release: Annotated[
+        str, typer.Argument(help="NAME, NAME@CHANNEL or NAME@RELEASE, also after enginesmith://.")
+    ],
     dest: Annotated[str, typer.Argument(help="A new or empty folder, or an earlier fetch.")],
     variant: Annotated[
         str | None, typer.Option(help="Default: the recipe's first that the machine can run.")
@@ -43,20 +45,28 @@ def fetch(
     as_json: JsonOption = False,
 ) -> None:
     """Download a release, verify every byte, and swap it into DEST."""
+    from enginesmith.fetching import kserve
     from enginesmith.fetching.fetch import fetch as fetch_release
     from enginesmith.registry.references import short
     from enginesmith.store.disk import show_size
 
+    wanted: dict[str, Any] = {
+        "variant": variant,
+        "gpu": gpu,
+        "gpus": gpus,
+        "toolchain_version": toolchain_version,
+        "backend": backend,
+    }
+    if release.startswith(kserve.SCHEME):
+        release, in_uri = kserve.parse_storage_uri(release)
+        wanted |= in_uri  # the command holds the cluster's defaults, and the URI a team's choice
+        kserve.use_cluster_ca_bundle()
     with _progress_bar() as progress:
         fetched = fetch_release(
             release,
             dest,
             store=store,
-            variant=variant,
-            gpu=gpu,
-            gpus=gpus,
-            toolchain_version=toolchain_version,
-            backend=backend,
+            **wanted,
             serving_path=serving_path,
             allow_stale=allow_stale,
             public_key=public_key or None,

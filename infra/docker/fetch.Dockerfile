@@ -1,4 +1,4 @@
-# The fetch client alone, for init containers.
+# The fetch client alone, for init containers and as KServe's storage initializer.
 #   docker build -f infra/docker/fetch.Dockerfile -t enginesmith:fetch .
 FROM python:3.11-slim-bookworm
 
