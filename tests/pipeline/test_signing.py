@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -31,6 +32,8 @@ def test_a_build_signs_with_its_key_and_keeps_it(tiny_model, tmp_path, home, mon
     with pytest.raises(InputError, match=f"{KEY} holds no private key"):
         run_build(recipe)
 
+    logger = logging.getLogger("enginesmith")  # a flow stops it from reaching the root logger
+    monkeypatch.setattr(logger, "handlers", [*logger.handlers, caplog.handler])
     commit, signed_when_committed = Registry._commit, []
 
     def noting(registry, manifest):
