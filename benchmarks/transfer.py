@@ -1,6 +1,6 @@
-"""Fetch against rclone and upload against s5cmd, on a MinIO of its own.
+"""Fetch and upload against rclone and s5cmd, each with its defaults, on a MinIO of its own.
 
-python -m benchmarks.transfer [--gb 2.1] [--rounds 3] [--json]
+python -m benchmarks.transfer [--only fetch|upload] [--gb 3.4] [--rounds 3] [--json]
 """
 
 import argparse
@@ -13,7 +13,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 import enginesmith
-from benchmarks.measure import hardware, interleave, measure, table
+from benchmarks.measure import Timing, hardware, interleave, measure, table
+from benchmarks.slow_network import slow_network
 from enginesmith.machine import Target
 from enginesmith.registry import Details, Manifest, Registry
 from enginesmith.store import Made, Store, open_store
@@ -22,6 +23,12 @@ from tests.support.s3 import find_tool, make_bucket, minio_server
 RANKS = 2
 ADAPTER_BYTES = 8 << 20
 TARGET = Target(toolchain="tensorrt_llm", version="1.2.1", gpu="A100-80GB")
+LATENCY_SECONDS = 0.03
+# About half of what S3 gives a connection, so that on two cores the cap decides and not the CPU.
+CONNECTION_CAP = 40e6
+RCLONE, VERIFYING_RCLONE = "rclone copy, unverified", "rclone copy, with its own check"
+S5CMD = "s5cmd cp, unverified"
+FETCH, FETCH_WITH_CONFIG = "enginesmith fetch, verified", "the same fetch, with an AWS config file"
 UPLOAD = """
 import pathlib, sys
 from enginesmith.store import Made, open_store
@@ -39,15 +46,17 @@ def write_engine(folder: Path, size: int) -> Path:
     return folder
 
 
-def publish(store: Store, engine: Path, label: str) -> Manifest:
-    """The engine with a new adapter."""
+def publish(store: Store, engine: Path | None, label: str) -> Manifest:
+    """The engine or, for None, the one that the store has, with a new adapter."""
 
     def make_adapter(folder: Path) -> Made:
         (folder / "model.lora_weights.npy").write_bytes(os.urandom(ADAPTER_BYTES))
         return Made()
 
     parts = {
-        "engine": store.put("engine", "k", engine, Made(), name="llama"),
+        "engine": store.put("engine", "k", engine, Made(), name="llama")
+        if engine
+        else store.lookup("engine", "k"),
         "adapters/support": store.produce("adapter", label, make_adapter, name="llama")[0],
     }
     registry = Registry(store)
@@ -66,85 +75,145 @@ def fetch_command(store: Store, dest: Path) -> list[str | Path]:
     return [*fetch, "--store", store.location, *target]
 
 
-def run(root: Path, size: int, rounds: int) -> dict:
-    with minio_server(root / "minio") as settings:
-        os.environ.update(settings, ENGINESMITH_HOME=str(root / "home"))
-        # An installed package has its bytecode; here the warm-up round writes it.
-        os.environ.update(PYTHONDONTWRITEBYTECODE="", PYTHONPYCACHEPREFIX=str(root / "bytecode"))
-        bucket, dest = make_bucket(settings), root / "dest"
-        store, small_store = open_store(f"{bucket}/large"), open_store(f"{bucket}/small")
-        engine = write_engine(root / "engine", size)
+def rclone_command(
+    store: Store, dest: Path, *options: str, endpoint: str | None = None
+) -> list[str | Path]:
+    remote = f":s3,provider=Minio,env_auth,endpoint='{endpoint or os.environ['AWS_ENDPOINT_URL']}':"
+    source = _parts(store).replace("s3://", remote)
+    return [find_tool("rclone"), "--config=", "copy", *options, source, dest]
 
-        def empty_store(_: str = "") -> None:
-            store.backend.delete(entry.key for entry in store.backend.entries(""))
-            os.sync()  # so that no command pays for the last one's writes
 
-        def empty_dest(_: str = "") -> None:
-            shutil.rmtree(dest, ignore_errors=True)
-            os.sync()
+def s5cmd_command(source: str, dest: str, endpoint: str | None = None) -> list[str | Path]:
+    endpoint = endpoint or os.environ["AWS_ENDPOINT_URL"]
+    return [find_tool("s5cmd"), "--endpoint-url", endpoint, "cp", source, dest]
 
-        s5cmd = [find_tool("s5cmd"), "--endpoint-url", settings["AWS_ENDPOINT_URL"], "cp"]
-        uploads = {
-            "s5cmd cp": [*s5cmd, f"{engine}/", f"{store.location}/copy/"],
-            "enginesmith upload, hashed": upload_command(store, engine),
+
+def compare_uploads(root: Path, bucket: str, size: int, rounds: int) -> dict:
+    store, engine = open_store(f"{bucket}/upload"), write_engine(root / "upload", size)
+
+    def empty_store(_: str = "") -> None:
+        store.backend.delete(entry.key for entry in store.backend.entries(""))
+        os.sync()  # so that no command pays for the last one's writes
+
+    uploads = {
+        "s5cmd cp": s5cmd_command(f"{engine}/", f"{store.location}/copy/"),
+        "enginesmith upload, hashed": upload_command(store, engine),
+    }
+    timings = interleave(uploads, rounds=rounds, before=empty_store, env=_endpoint())
+    empty_store()
+    small = measure(upload_command(store, write_engine(root / "tenth", size // 10)), _endpoint())
+    shutil.rmtree(engine)
+    return {"timings": timings, "peak_mib_at_a_tenth": small.peak_mib}
+
+
+def compare_fetches(root: Path, bucket: str, size: int, rounds: int) -> dict:
+    dest, stores = root / "dest", {}
+    for label, count in {"whole": size, "half": size // 2, "empty": 0}.items():
+        stores[label] = open_store(f"{bucket}/{label}")
+        publish(stores[label], write_engine(root / label, count), "one")
+        shutil.rmtree(root / label)
+    whole, half, empty = stores.values()
+
+    def empty_dest(_: str = "") -> None:
+        shutil.rmtree(dest, ignore_errors=True)
+        os.sync()
+
+    # With a profile or a role, botocore resolves the settings, and importing it takes time.
+    (root / "aws-config").write_text("[default]\n")
+    with_config = ["env", f"AWS_CONFIG_FILE={root / 'aws-config'}"]
+    nearby = {
+        RCLONE: rclone_command(whole, dest, "--ignore-checksum"),
+        VERIFYING_RCLONE: rclone_command(whole, dest),
+        FETCH: fetch_command(whole, dest),
+        "of which start-up (an empty engine)": fetch_command(empty, dest),
+        FETCH_WITH_CONFIG: [*with_config, *fetch_command(whole, dest)],
+    }
+    loopback = interleave(nearby, rounds=rounds, before=empty_dest, env=_endpoint())
+
+    with slow_network(os.environ["AWS_ENDPOINT_URL"], LATENCY_SECONDS, CONNECTION_CAP) as relay:
+        far = {
+            RCLONE: rclone_command(half, dest, "--ignore-checksum", endpoint=relay),
+            S5CMD: s5cmd_command(f"{_parts(half)}/*", f"{dest}/", endpoint=relay),
+            FETCH: fetch_command(half, dest),
         }
-        upload = interleave(uploads, rounds=rounds, before=empty_store, env=settings)
+        distant = interleave(far, rounds=rounds, before=empty_dest, env=_endpoint(relay))
 
-        empty_store()
-        publish(store, engine, "one")
-        empty = open_store(f"{bucket}/empty")
-        publish(empty, write_engine(root / "empty", 0), "one")
-        remote = f":s3,provider=Minio,env_auth,endpoint='{settings['AWS_ENDPOINT_URL']}':"
-        parts = f"{remote}{store.location.removeprefix('s3://')}/releases/llama/parts"
-        rclone = [find_tool("rclone"), "--config=", "copy", "--ignore-checksum", parts, dest]
-        fetches = {
-            "rclone copy, unverified": rclone,
-            "enginesmith fetch, verified": fetch_command(store, dest),
-            "of which start-up (an empty engine)": fetch_command(empty, dest),
-        }
-        fetch = interleave(fetches, rounds=rounds, before=empty_dest, env=settings)
+    empty_dest()
+    measure(fetch_command(half, dest), _endpoint())
+    publish(half, None, "two")
+    update = enginesmith.fetch(
+        "llama", dest, store=half.location, gpu=TARGET.gpu, toolchain_version=TARGET.version
+    )
 
-        empty_dest()
-        measure(fetch_command(store, dest), settings)
-        publish(store, engine, "two")
-        update = enginesmith.fetch(
-            "llama", dest, store=store.location, gpu=TARGET.gpu, toolchain_version=TARGET.version
-        )
+    def ratio(timings: dict[str, Timing], peer: str, target: float) -> dict:
+        return {"ratio": timings[FETCH].wall_seconds / timings[peer].wall_seconds, "target": target}
 
-        empty_dest()
-        small = write_engine(root / "small", size // 10)
-        small_upload = measure(upload_command(small_store, small), settings)
-        publish(small_store, small, "one")
-        small_fetch = measure(fetch_command(small_store, dest), settings)
     return {
-        "hardware": hardware(),
-        "bytes": size,
-        "upload": upload,
-        "fetch": fetch,
-        "peak_mib_at_a_tenth": {"upload": small_upload.peak_mib, "fetch": small_fetch.peak_mib},
+        "loopback": loopback,
+        "distant": distant,
+        "ratios": {
+            "unverified rclone": ratio(loopback, RCLONE, 1.45),
+            "verifying rclone": ratio(loopback, VERIFYING_RCLONE, 0.7),
+            "rclone, with latency and a cap": ratio(distant, RCLONE, 1),
+            "s5cmd, with latency and a cap": ratio(distant, S5CMD, 1),
+        },
+        "peak_mib": max(
+            t.peak_mib for t in (loopback[FETCH], loopback[FETCH_WITH_CONFIG], distant[FETCH])
+        ),
         "update": {"bytes_moved": update.bytes_moved, "adapter_bytes": ADAPTER_BYTES},
     }
 
 
+def _parts(store: Store) -> str:
+    return f"{store.location}/releases/llama/parts"
+
+
+def _endpoint(url: str | None = None) -> dict[str, str]:
+    return {"AWS_ENDPOINT_URL": url or os.environ["AWS_ENDPOINT_URL"]}
+
+
+def _print_fetches(found: dict, gb: float) -> None:
+    print(f"\n{table(found['loopback'])}\n")
+    print(
+        f"{gb / 2:g} GB, with {LATENCY_SECONDS * 1000:g} ms of latency and "
+        f"{CONNECTION_CAP / 1e6:g} MB/s on each connection\n\n{table(found['distant'])}\n"
+    )
+    for peer, each in found["ratios"].items():
+        print(f"Fetch takes {each['ratio']:.2f}x {peer} (target: at most {each['target']}x)")
+    print(f"Fetch peaks at {found['peak_mib']:.0f} MiB (target: under 128)")
+    moved = found["update"]["bytes_moved"]
+    print(f"After an adapter of {ADAPTER_BYTES:,} bytes changed, fetch moved {moved:,} bytes")
+
+
 def main() -> None:
+    cases = {"upload": compare_uploads, "fetch": compare_fetches}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gb", type=float, default=2.1)
+    parser.add_argument("--only", choices=cases)
+    parser.add_argument("--gb", type=float, default=3.4)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     if not all(map(find_tool, ("minio", "rclone", "s5cmd"))):
         sys.exit("This needs MinIO, rclone and s5cmd: run `make tools`.")
-    with tempfile.TemporaryDirectory() as root:
-        found = run(Path(root), int(options.gb * 1e9), options.rounds)
+    found: dict = {"hardware": hardware(), "bytes": int(options.gb * 1e9)}
+    with tempfile.TemporaryDirectory() as root, minio_server(Path(root, "minio")) as settings:
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            del os.environ[name]
+        os.environ.update(settings, HOME=root, ENGINESMITH_HOME=f"{root}/home")
+        # An installed package has its bytecode; here the warm-up round writes it.
+        os.environ.update(PYTHONDONTWRITEBYTECODE="", PYTHONPYCACHEPREFIX=f"{root}/bytecode")
+        bucket = make_bucket(settings)
+        for case in [options.only] if options.only else cases:
+            found[case] = cases[case](Path(root), bucket, found["bytes"], options.rounds)
     if options.json:
         print(json.dumps(found, indent=2, default=asdict))
         return
-    print(f"{options.gb} GB, MinIO over loopback, {found['hardware']}\n")
-    print(table(found["upload"]), table(found["fetch"]), sep="\n\n", end="\n\n")
-    small = found["peak_mib_at_a_tenth"]
-    print(f"Peak at a tenth the size: upload {small['upload']:.0f}, fetch {small['fetch']:.0f} MiB")
-    moved = found["update"]["bytes_moved"]
-    print(f"After an adapter of {ADAPTER_BYTES:,} bytes changed, fetch moved {moved:,} bytes")
+    print(f"{options.gb} GB, MinIO over loopback, {found['hardware']}")
+    if upload := found.get("upload"):
+        print(f"\n{table(upload['timings'])}\n")
+        print(f"At a tenth of the size, upload peaks at {upload['peak_mib_at_a_tenth']:.0f} MiB")
+    if "fetch" in found:
+        _print_fetches(found["fetch"], options.gb)
 
 
 if __name__ == "__main__":
