@@ -95,6 +95,8 @@ class Plan(Value):
     """The adapters that are not merged."""
     shipped: dict[str, str] = {}
     """The origin of each adapter that a person shipped on top of the recipe."""
+    carried: dict[str, str] = {}
+    """`shipped_sources` of the release that this plan started from."""
     licenses: dict[str, str]
     """The digest of each licence file, by its path under licenses/."""
     runtimes: tuple[str, ...]
@@ -128,6 +130,11 @@ class Plan(Value):
     @property
     def sources(self) -> dict[str, Source]:
         return name_sources(self.parts, self.adapters)
+
+    @property
+    def shipped_sources(self) -> dict[str, str]:
+        """The location in the store of each shipped adapter, which stands for its content."""
+        return {name: self.recipe.adapters[name].source for name, o in self.shipped.items() if o}
 
     @property
     def worker_sources(self) -> list[Source]:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from enginesmith.errors import InputError, did_you_mean
 from enginesmith.pipeline.plan import Plan
+from enginesmith.pipeline.stages.build import engine_key
 from enginesmith.recipe import Recipe, parse_recipe
 from enginesmith.recipe.schema import Adapter, Variant
 from enginesmith.registry import Manifest, Registry
@@ -42,21 +43,25 @@ def channel_release(recipe: Recipe, registry: Registry, channel: str) -> Manifes
             pointer.history[-1].at,
         )
 
-    if not (nearest := max(catalog.channels.get(channel, []), key=nearness, default=None)):
-        return None
-    release = registry.manifest(recipe.name, nearest.release)
-    siblings = set(recipe.variant.order if recipe.variant else ()) - {recipe.variant_name}
     # A new variant starts with the adapters of the others, unless it is of another model.
-    return (
-        None if release.variant in siblings and release.recipe["model"] != recipe.model else release
-    )
+    for pointer in sorted(catalog.channels.get(channel, []), key=nearness, reverse=True):
+        release = registry.manifest(recipe.name, pointer.release)
+        if release.variant == recipe.variant_name or release.recipe.get("model") == recipe.model:
+            return release
+    return None
 
 
 def with_shipped_adapters(
     recipe: Recipe, store: Store, base: Manifest | None, changes: AdapterChanges
 ) -> tuple[Recipe, dict[str, str]]:
     """Return the recipe with the shipped adapters in it, and where each of them came from."""
-    origins = _shipped_in(base, recipe, Registry(store)) if base else {}
+    origins = _shipped_in(base, Registry(store)) if base else {}
+    if base and not changes.release:  # a recipe file settles what format 1 left open
+        origins = {
+            name: origin or base.recipe["adapters"][name]["source"]
+            for name, origin in origins.items()
+            if origin or name not in recipe.adapters
+        }
     for name in changes.remove:
         if name not in origins:
             advice = " Take it out of the recipe." if name in recipe.adapters else ""
@@ -82,17 +87,31 @@ def with_shipped_adapters(
     return recipe.model_copy(update={"adapters": own | carried | added}), origins
 
 
-def _shipped_in(release: Manifest, recipe: Recipe, registry: Registry) -> dict[str, str]:
+def _shipped_in(release: Manifest, registry: Registry) -> dict[str, str]:
+    """An empty origin marks an adapter that counts as shipped only if the recipe lacks it."""
     if release.shipped is not None:
         return release.shipped
-    # Format 1 has no mark. There, an adapter that a person's run added to the recipe was shipped.
-    pointers = [p for each in registry.catalog(recipe.name).channels.values() for p in each]
-    if not any((m.release, m.action) == (release.id, "build") for p in pointers for m in p.history):
-        return {}
-    held = release.recipe.get("adapters", {})
-    return {
-        name: adapter["source"] for name, adapter in held.items() if name not in recipe.adapters
-    }
+    # Format 1 has no mark. There, any adapter that a person's run published may have been shipped.
+    pointers = [p for each in registry.catalog(release.name).channels.values() for p in each]
+    by_hand = any(
+        (m.release, m.action) == (release.id, "build") for p in pointers for m in p.history
+    )
+    return dict.fromkeys(release.recipe.get("adapters", {}) if by_hand else (), "")
+
+
+def shipped_sources(release: Manifest | None) -> dict[str, str]:
+    """Return the location in the store of each adapter that is marked as shipped in a release."""
+    marks = (release.shipped or {}) if release else {}
+    return {n: release.recipe["adapters"][n]["source"] for n, o in marks.items() if release and o}
+
+
+def check_nothing_is_dropped(plan: Plan, current: Manifest | None, channel: str) -> None:
+    """Refuse to replace a release with other shipped adapters than the plan started from."""
+    if current and shipped_sources(current) not in (plan.carried, plan.shipped_sources):
+        raise InputError(
+            f"{plan.name}@{channel} now has other shipped adapters than the release that this run "
+            f"started from, and they would be lost. Run it again, onto {plan.name}@{channel}."
+        )
 
 
 def recipe_of(release: Manifest, store: Store) -> Recipe:
@@ -109,15 +128,25 @@ def recipe_of(release: Manifest, store: Store) -> Recipe:
     return recipe.with_sources(lambda s: replace(s, revision=commits.get(str(s), s.revision)))
 
 
-def check_same_sources(plan: Plan, changes: AdapterChanges) -> None:
-    """Refuse to ship onto a release whose model or other adapters have since been overwritten."""
-    if changes.release is None:
+def check_same_release(plan: Plan, changes: AdapterChanges, store: Store) -> None:
+    """Refuse to ship onto a release if anything but the adapters would then be different."""
+    if (release := changes.release) is None:
         return
     replaced = {f"adapters/{name}" for name in changes.add}
-    for name, source in plan.sources.items():
-        was = None if name.startswith("merged/") else changes.release.sources.get(name)
-        if was and name not in replaced and was["key"] != source.key:
-            raise InputError(
-                f"{source.reference} has changed since {plan.name}@{changes.release.id[:12]} was "
-                "built from it. Build the recipe first, then ship onto that release."
-            )
+    problems = [
+        f"{source.reference} has changed"
+        for name, source in plan.sources.items()
+        if name not in replaced and not name.startswith("merged/") and name in release.sources
+        if release.sources[name]["key"] != source.key
+    ]
+    is_same_engine = release.keys["engine"] == engine_key(plan.model) and "engine" in release.parts
+    stored = store.lookup("engine", release.keys["engine"]) if is_same_engine else None
+    if stored and stored.files != release.parts["engine"].files:
+        problems.append("The engine has been built again")
+    if release.shipped is None and release.inputs.get("convert", {}).get("calibration"):
+        problems.append("The calibration prompts have not been kept")
+    if problems:
+        raise InputError(
+            f"{problems[0]} since {plan.name}@{release.id[:12]} was built. Build the recipe first, "
+            "then ship onto that release."
+        )

@@ -10,7 +10,9 @@ from enginesmith.pipeline.planning import make_plan
 from enginesmith.pipeline.shipping import (
     AdapterChanges,
     channel_release,
-    check_same_sources,
+    check_nothing_is_dropped,
+    check_same_release,
+    shipped_sources,
     with_shipped_adapters,
 )
 from enginesmith.pipeline.summary import Failure, RunSummary
@@ -65,15 +67,24 @@ def plan_run(
             raise
         previous = None
         notes.append(f"Any adapter that was shipped must be shipped again. {error}")
-    full, shipped = with_shipped_adapters(recipe, store, changes.release or previous, changes)
+    base = changes.release or previous
+    full, shipped = with_shipped_adapters(recipe, store, base, changes)
     variant = f" --variant {recipe.variant.name}" if recipe.variant else ""
     notes += [
         f"The adapter '{name}' was shipped from {origin}, and stays until "
         f"`enginesmith ship {recipe.name}@{options.channel}{variant} --remove {name}`."
         for name, origin in shipped.items()
+        if origin
     ]
     plan = make_plan(full, store, download=download)
-    plan = plan.model_copy(update={"shipped": shipped, "warnings": (*plan.warnings, *notes)})
-    check_same_sources(plan, changes)
+    plan = plan.model_copy(
+        update={
+            "shipped": shipped,
+            "carried": shipped_sources(base),
+            "warnings": (*plan.warnings, *notes),
+        }
+    )
+    check_same_release(plan, changes, store)
+    check_nothing_is_dropped(plan, previous, options.channel)
     replaces = previous.id if previous and previous.variant == recipe.variant_name else None
     return Context(plan, store, options, started_at, replaces)

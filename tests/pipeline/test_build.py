@@ -10,9 +10,18 @@ from pathlib import Path
 import pytest
 
 import enginesmith
-from enginesmith.errors import EnginesmithError, GateError, InputError, StageError, TransientError
+from enginesmith.errors import (
+    EnginesmithError,
+    GateError,
+    InputError,
+    IntegrityError,
+    StageError,
+    TransientError,
+)
+from enginesmith.gate import settings as gate_settings
 from enginesmith.pipeline.preview import preview
 from enginesmith.pipeline.stages.convert import Convert
+from enginesmith.pipeline.stages.publish import publish
 from enginesmith.store import Store
 from enginesmith.toolchains.embedded import adapters
 from enginesmith.toolchains.embedded.toolchain import EmbeddedToolchain
@@ -20,7 +29,7 @@ from enginesmith.toolchains.estimates import Estimate
 from tests.support.cli import enginesmith as command
 from tests.support.cli import enginesmith_json
 from tests.support.models import write_adapter
-from tests.support.pipeline import attempt_build, planned, run_build, write_recipe
+from tests.support.pipeline import attempt_build, planned, replace_engine, run_build, write_recipe
 
 pytestmark = [pytest.mark.system, pytest.mark.usefixtures("prefect_server")]
 
@@ -122,7 +131,9 @@ def test_a_revoked_release_does_not_come_back_by_itself(tiny_model, tmp_path, mo
     assert "revoked: bad answers" in command("build", recipe, expect=1).stderr
 
     with monkeypatch.context() as upgrade:  # a new release key, but nobody asked for one
-        upgrade.setattr("enginesmith.gate.settings.JUDGE_VERSION", 10**6)
+        newer = {"judge": 10**6, "a_new_setting": True}
+        identity = gate_settings.identity
+        upgrade.setattr(gate_settings, "identity", lambda settings: identity(settings) | newer)
         with pytest.raises(GateError, match="revoked: bad answers"):
             run_build(recipe)
 
@@ -194,7 +205,13 @@ def test_finished_work_survives_lost_kernel_timings_and_a_judge_that_fails(
         fault.setattr(EmbeddedToolchain, "build", build_with_timings)
         fault.setattr(Store, "put", put_unless_timings)
         assert "no room for the verdict" in attempt_build(recipe).failure.message
-    assert run_build(recipe).finished == ["judge", "publish"]
+    run = run_build(recipe)
+    assert run.finished == ["judge", "publish"]
+
+    # That verdict publishes no other engine, not even one that has the same key.
+    records = run.results["judge"].records | {"engine": replace_engine(run, tmp_path)}
+    with pytest.raises(IntegrityError, match="other files"):
+        publish(run.context, records)
 
 
 def test_a_release_that_fails_revalidation_cannot_be_promoted(

@@ -1,6 +1,7 @@
 """Runs the real flow in this process, so that tests share one Prefect server and one import."""
 
 import os
+import shutil
 from contextlib import contextmanager
 
 import pytest
@@ -11,7 +12,7 @@ from enginesmith.pipeline.context import Options
 from enginesmith.pipeline.runner import Runner
 from enginesmith.pipeline.start import plan_run
 from enginesmith.recipe import load_recipe
-from enginesmith.store import open_store
+from enginesmith.store import Made, open_store
 
 QUICK_GATE = {"runtimes": ["cpp"], "suite": "none", "prompts": ["Hello there", "Is the sky blue?"]}
 
@@ -80,3 +81,11 @@ def run_build(recipe, store=None, **options):
     if runner.failure:
         raise runner.failure.error()
     return runner
+
+
+def replace_engine(run, tmp_path):
+    """Put other bytes under the key of a run's engine, as a rebuild by TensorRT would."""
+    store, engine = run.context.store, run.results["build"].records["engine"]
+    folder = shutil.copytree(store.materialize(engine), tmp_path / "rebuilt")
+    (folder / "timing.txt").write_text("another build")
+    return store.put("engine", engine.key, folder, Made(meta=engine.meta), replace=True)

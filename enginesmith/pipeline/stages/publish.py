@@ -4,16 +4,17 @@ import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from enginesmith.errors import GateError
+from enginesmith.errors import GateError, InputError, IntegrityError
 from enginesmith.pipeline.candidate import Candidate
 from enginesmith.pipeline.chain import inputs_of, keys_of, release_key, stages_of
 from enginesmith.pipeline.context import Context
 from enginesmith.pipeline.progress import standing_release
+from enginesmith.pipeline.shipping import channel_release, check_nothing_is_dropped
 from enginesmith.pipeline.stage import Records, stage_key
 from enginesmith.pipeline.stages.convert import checkpoint_key
 from enginesmith.pipeline.stages.judge import passed, read_report, stage_timings, write_timed_report
+from enginesmith.pipeline.upgrades import same_but_for_upgrade
 from enginesmith.registry import Details, Manifest, Outcome
-from enginesmith.registry.compare import changes
 from enginesmith.registry.manifest import TRITON_TEMPLATE_FOLDER
 from enginesmith.registry.signing.signer import Signer, configured_key
 from enginesmith.sources.locations import STORE_PREFIX
@@ -23,13 +24,6 @@ log = logging.getLogger(__name__)
 
 TIMEOUT_SECONDS = 4 * 3600
 """Files that were made for another name are copied inside the store, and signing reads all."""
-
-# An upgrade of enginesmith changes these inputs, and nobody chose that for this recipe.
-_OWN_VERSIONS = {
-    ("validate", "suite", "judge"),
-    ("validate", "serving", "code"),
-    ("benchmark", "serving", "code"),
-}
 
 
 class TooSlowError(GateError):
@@ -46,7 +40,8 @@ class Publication(NamedTuple):
 
 def publish(context: Context, records: Records) -> Publication:
     """Publish the files in `records`, unless they already are, sign them, and move the channel."""
-    plan, options, is_new = context.plan, context.options, False
+    plan, is_new = context.plan, False
+    _check_same_files(context, records)
     signer = Signer(context.registry, key) if (key := configured_key()) else None
     if release := _reusable_release(context, records):
         measured = records.get("benchmark")
@@ -57,16 +52,41 @@ def publish(context: Context, records: Records) -> Publication:
                 release, is_new = _new_release(context, records, signer), True
     if signer and not is_new:
         _sign_earlier_release(context, release, signer)
-    channel = context.registry.advance(
+    return Publication(release, is_new, _move_channel(context, release))
+
+
+def _check_same_files(context: Context, records: Records) -> None:
+    """Another run's rebuild may have replaced the engine between this run's build and its gate."""
+    for stage in stages_of(context.plan):
+        for role, output in stage.outputs(records).items():
+            if role in records and records[role].key != output.key:
+                raise IntegrityError(
+                    f"The {role} is of other files than this run built: another run replaced them."
+                )
+
+
+def _move_channel(context: Context, release: Manifest) -> Outcome:
+    plan, options, started_at = context.plan, context.options, context.started_at
+    try:
+        current = channel_release(plan.recipe, context.registry, options.channel)
+        check_nothing_is_dropped(plan, current, options.channel)
+    except IntegrityError:  # planning has warned of it
+        current = None
+    except InputError:
+        if options.scheduled:
+            return "superseded"
+        raise
+    if current and current.id == context.previous_release and plan.shipped_sources != plan.carried:
+        started_at = context.store.now()  # a nightly that changed nothing does not overrule `ship`
+    return context.registry.advance(
         plan.name,
         options.channel,
         release,
-        started_at=context.started_at,
+        started_at=started_at,
         scheduled=options.scheduled,
         order=plan.recipe.variant.order if plan.recipe.variant else (),
         group=options.group,
     )
-    return Publication(release, is_new, channel)
 
 
 def _reusable_release(context: Context, records: Records) -> Manifest | None:
@@ -153,8 +173,8 @@ def _refuse_revoked_files(context: Context, parts: Records) -> None:
     if not (twin and twin.revoked):
         return
     if not context.options.scheduled:
-        differing = changes(registry.manifest(plan.name, twin.id).inputs, inputs_of(plan))
-        if context.options.rebuild or {path for path, _, _ in differing} - _OWN_VERSIONS:
+        inputs = registry.manifest(plan.name, twin.id).inputs
+        if context.options.rebuild or not same_but_for_upgrade(inputs, inputs_of(plan)):
             return
     how = "by hand once" if context.options.scheduled else "anew with --rebuild"
     raise GateError(
