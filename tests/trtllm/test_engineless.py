@@ -13,8 +13,11 @@ import openai
 import pytest
 
 from enginesmith import fetch
+from enginesmith.bench import run_benchmark
+from enginesmith.bench.settings import BenchSettings
 from enginesmith.cli.comparison import behaviour_text, compare_behaviour
 from enginesmith.doctor.release import examine_release
+from enginesmith.engine.runtime import Bundle
 from enginesmith.errors import GateError, StageError
 from enginesmith.pipeline.chain import stages_of
 from enginesmith.pipeline.stages.judge import read_report
@@ -23,6 +26,8 @@ from enginesmith.serving.front.server import serve_front
 from enginesmith.serving.trtllm_serve.backend import TrtllmServeBackend
 from enginesmith.serving.trtllm_serve.server import serve_weights
 from enginesmith.store import open_store
+from enginesmith.toolchains import load_toolchain
+from enginesmith.toolchains.settings import ToolchainSettings
 from tests.support.models import write_adapter
 from tests.support.pipeline import attempt_build, planned, run_build
 from tests.trtllm.standin import install_worker
@@ -137,6 +142,14 @@ def test_a_name_reaches_only_its_own_sources(release, tiny_model, tmp_path):
         "model/config.json",
         "model/model.safetensors",
     }
+
+
+def test_it_is_measured_under_load(release, tmp_path):
+    toolchain = load_toolchain(ToolchainSettings.of(release.fetched.manifest.target))
+    settings = BenchSettings(concurrency=2, requests=2, rounds=1, output_mean=4, output_stdev=0)
+    [level] = run_benchmark(Bundle(release.fetched.path), toolchain, settings, tmp_path).levels
+    assert (level.concurrency, level.output_tokens) == (2, 8)
+    assert 0 < level.ttft_ms.p50 < level.latency_ms.p50
 
 
 def test_an_adapter_that_the_server_ignores_is_blocked(release, tiny_model, tmp_path):
