@@ -30,6 +30,11 @@ deployments:
       - {cron: "0 2 * * *", timezone: UTC}
     work_pool: *cpu
 
+  - name: default
+    entrypoint: enginesmith.flows.tune.tune_recipe
+    parameters: {use_pools: true}
+    work_pool: *cpu
+
   # Each step runs under the deployment named after its pool.
   - name: cpu
     entrypoint: enginesmith.flows.steps.run_step

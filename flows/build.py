@@ -153,19 +153,19 @@ def build_engine(
 
 @flow(
     name="build-planned",
-    flow_run_name="{runner.plan.recipe.label}",
+    flow_run_name="{runner.context.label}",
     persist_result=False,
     validate_parameters=False,
 )
 def build_planned(runner: Runner) -> dict[str, Any]:
     """Build a plan for a caller that has already made it, and that holds the store's pins."""
     forward_logs()
-    return _finish(_build(Tasks(runner)), runner.context.store)
+    return _finish(_build(Tasks(runner)), runner.context.store, runner.context.options.candidate)
 
 
 def _build(tasks: Tasks) -> RunSummary:
     runner = tasks.runner
-    label_run(runner.plan.name, runner.plan.target, runner.plan.recipe.label)
+    label_run(runner.plan.name, runner.plan.target, runner.context.label)
     passes = Retrying(
         retry=retry_if_exception_type(IntegrityError),
         stop=stop_after_attempt(_MAX_PASSES),
@@ -183,8 +183,8 @@ def _build(tasks: Tasks) -> RunSummary:
     return runner.summary
 
 
-def _finish(summary: RunSummary, store: Store) -> dict[str, Any]:
-    post_artifacts(summary, store)
+def _finish(summary: RunSummary, store: Store, candidate: str | None = None) -> dict[str, Any]:
+    post_artifacts(summary, store, candidate)
     if summary.failure:
         return cast(
             dict[str, Any], failed(summary.failure)

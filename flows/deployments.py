@@ -23,6 +23,7 @@ from enginesmith.fleet.placement import CPU_POOL
 from enginesmith.flows.build import build_engine
 from enginesmith.flows.nightly import rebuild_all
 from enginesmith.flows.steps import run_step
+from enginesmith.flows.tune import tune_recipe
 from enginesmith.recipe.parsing import parse_yaml
 
 # Workers run the installed package, so there is no code to pull. Without any step, though, Prefect
@@ -63,6 +64,7 @@ def deployments(
     return [
         Deployment(build_engine, "default", CPU_POOL, defaults(build_engine)),
         Deployment(rebuild_all, "nightly", CPU_POOL, defaults(rebuild_all), schedule),
+        Deployment(tune_recipe, "default", CPU_POOL, defaults(tune_recipe)),
         *(Deployment(run_step, pool, pool) for pool in dict.fromkeys([CPU_POOL, *gpu_pools])),
     ]
 

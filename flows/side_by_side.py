@@ -25,6 +25,8 @@ def build_side_by_side(
 
     Work that they have in common is done once, because each waits for the store's lease on it.
     """
+    if at_once == 1:  # a timeout can interrupt a task only in the main thread
+        return [_build(request, flow, store) for request in requests]
     pool = ThreadPoolExecutor(at_once)
     try:
         started = [

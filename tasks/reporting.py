@@ -17,7 +17,7 @@ from prefect.states import Failed
 from enginesmith.errors import EnginesmithError
 from enginesmith.fleet.connection import surviving_outages
 from enginesmith.machine import Target
-from enginesmith.pipeline.reports import summary_markdown
+from enginesmith.pipeline.reports import fenced, summary_markdown
 from enginesmith.pipeline.stages.judge import read_report
 from enginesmith.pipeline.summary import Failure, RunSummary
 from enginesmith.redaction import redact
@@ -56,11 +56,11 @@ def label_run(name: str, target: Target | None = None, title: str | None = None)
         )
 
 
-def post_artifacts(summary: RunSummary, store: Store) -> None:
+def post_artifacts(summary: RunSummary, store: Store, candidate: str | None = None) -> None:
     """Post the run's summary and, if the gate ran, its report."""
     from enginesmith.gate.render import markdown
 
-    name = _artifact_key(f"{summary.name} {summary.variant_name or ''}")
+    name = _artifact_key(" ".join(filter(None, [summary.name, summary.variant_name, candidate])))
     pages = {f"stages-{name}": summary_markdown(summary)}
     if summary.report:
         try:
@@ -78,8 +78,13 @@ def post_variants(runs: Sequence[RunSummary]) -> None:
     surviving_outages(partial(create_markdown_artifact, page, key=key))
 
 
+def post_text(name: str, text: str) -> None:
+    """Post plain text as an artifact."""
+    surviving_outages(partial(create_markdown_artifact, fenced(text), key=_artifact_key(name)))
+
+
 def _artifact_key(name: str) -> str:
-    return re.sub(r"[^a-z0-9]+", "-", name.strip())
+    return re.sub(r"[^a-z0-9]+", "-", name)
 
 
 def failed(failure: Failure, message: str | None = None) -> Any:

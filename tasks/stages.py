@@ -39,10 +39,11 @@ class Tasks:
         )
 
     def publish(self, *needs: StageResult) -> None:
-        """Run the last stage, or raise the error that it failed with."""
+        """Run the last stage, or raise the error that it failed with. `tune` stops before it."""
         runner, timeout = self.runner, publish.TIMEOUT_SECONDS
         runner.leave_step()
-        self._run("publish", "publish", lambda: runner.publish(needs), needs, timeout)
+        if not runner.context.options.candidate:
+            self._run("publish", "publish", lambda: runner.publish(needs), needs, timeout)
 
     def _run(
         self,

@@ -26,6 +26,7 @@ from enginesmith.cli import (
     serve,
     ship,
     sign,
+    tune,
     validate,
 )
 from enginesmith.errors import EnginesmithError, InputError
@@ -38,6 +39,7 @@ for _module in (
     recipes,
     build,
     ship,
+    tune,
     report,
     convert,
     validate,

@@ -36,8 +36,8 @@ class LocalBuilder:
         return [self._build(request) for request in requests]
 
     def _build(self, request: BuildRequest) -> RunSummary:
-        if request.recipe.variant:
-            log.info("== %s", request.recipe.label)
+        if name := request.options.candidate or request.recipe.variant_name:
+            log.info("== %s", name)
         try:
             context = request.plan(self._store)
         except EnginesmithError as error:

@@ -1,12 +1,19 @@
 """Both ends of `build --remote`."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, cast
+from uuid import UUID
 
 from prefect import get_client
-from prefect.client.schemas.filters import LogFilter, LogFilterFlowRunId
+from prefect.client.schemas.filters import (
+    FlowRunFilter,
+    FlowRunFilterParentFlowRunId,
+    LogFilter,
+    LogFilterFlowRunId,
+)
 from prefect.client.schemas.objects import FlowRun
 from prefect.deployments import run_deployment
 from prefect.exceptions import ObjectNotFound
@@ -32,11 +39,16 @@ _DEPLOYMENT = "build-engine/default"
 def submit_recipes(recipes: Sequence[Recipe], store: Store, options: Options) -> BuildOutcome:
     """Build a recipe, or its variants, on the fleet."""
     _check_deployed(options)
-    parameters: dict[str, Any] = {}
-    if len(recipes) == 1:  # among several, one that cannot be planned must not stop the others
-        _check_before_upload(recipes[0], store)
-        parameters |= {"variant": recipes[0].variant_name} if recipes[0].variant else {}
-    return _submit(parameters | {"recipe": upload_recipes(recipes, store)}, store, options)
+    return _submit(recipe_parameters(recipes, store), store, options)
+
+
+def recipe_parameters(recipes: Sequence[Recipe], store: Store) -> dict[str, Any]:
+    """Upload a file's recipes, and return the parameters that name them to a deployment."""
+    if len(recipes) > 1:  # one that cannot be planned must not stop the others
+        return {"recipe": upload_recipes(recipes, store)}
+    _check_before_upload(recipes[0], store)
+    only = {"variant": recipes[0].variant_name} if recipes[0].variant else {}
+    return {"recipe": upload_recipes(recipes, store), **only}
 
 
 def submit_adapters(
@@ -103,15 +115,20 @@ def reply_to_submitter(run_id: str, reply: Value, store: Store) -> None:
 
 
 def _log_follower(run: FlowRun) -> Callable[[], None]:
-    seen = 0
+    """Follow a run's log, and those of the subflows that build its variants or candidates."""
+    seen = Counter[UUID]()
+    subflows = FlowRunFilter(parent_flow_run_id=FlowRunFilterParentFlowRunId(any_=[run.id]))
 
     def show_new_lines() -> None:
-        nonlocal seen
         with get_client(sync_client=True) as client:
-            only_this = LogFilter(flow_run_id=LogFilterFlowRunId(any_=[run.id]))
-            for line in client.read_logs(only_this, offset=seen):
-                seen += 1
-                if "Traceback" not in line.message:
-                    log.info("%s", line.message)
+            builds = [
+                r for r in client.read_flow_runs(flow_run_filter=subflows) if not r.deployment_id
+            ]
+            for each in (*builds, run):
+                only_this = LogFilter(flow_run_id=LogFilterFlowRunId(any_=[each.id]))
+                for line in client.read_logs(only_this, offset=seen[each.id]):
+                    seen[each.id] += 1
+                    if "Traceback" not in line.message:
+                        log.info("%s%s", "" if each is run else f"{each.name}: ", line.message)
 
     return show_new_lines

@@ -25,6 +25,8 @@ class Options(Value):
     """Steps run on other workers, so sources go through the store."""
     group: str | None = None
     """Shared by the runs of the variants that one command builds."""
+    candidate: str | None = None
+    """The name of the candidate of `tune` that this run measures. Such a run publishes nothing."""
 
     @property
     def checks_again(self) -> bool:
@@ -44,6 +46,12 @@ class Context:
     """The id of the release that the channel held when the run began."""
     reaches_sources: bool = True
     """False on a GPU worker, which has only the store."""
+
+    @property
+    def label(self) -> str:
+        """The run's name, for people."""
+        recipe, candidate = self.plan.recipe.label, self.options.candidate
+        return f"{recipe}, candidate {candidate}" if candidate else recipe
 
     @cached_property
     def registry(self) -> Registry:

@@ -27,7 +27,8 @@ def read_progress(context: Context, finished: Collection[str] = ()) -> Progress:
     """Look up every stage's outputs. A forced stage's count once its label is in `finished`."""
     stages = stages_of(context.plan)
     release = standing_release(context)
-    if release and not any(stage.is_forced(context.options) for stage in stages):
+    is_forced = any(stage.is_forced(context.options) for stage in stages)
+    if release and not is_forced and not context.options.candidate:  # `tune` needs the records
         return Progress(release=release)
     records: dict[str, Record] = {}
     for stage in stages:

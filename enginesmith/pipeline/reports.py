@@ -20,7 +20,7 @@ def summary_markdown(summary: RunSummary) -> str:
     """Return the page for whoever is on call: the cause or the release, then every stage."""
     failed = next((result.label for result in summary.results if result.failure), None)
     if summary.failure:
-        blocks = [f"## Failed in {_code(failed or 'plan')}", _fenced(summary.failure.message)]
+        blocks = [f"## Failed in {_code(failed or 'plan')}", fenced(summary.failure.message)]
     else:
         blocks = [f"## Release {_code(describe_release(summary.document))}"]
     rows = [["Stage", "State", "Why it ran", "Seconds", "Worker"], ["---"] * 5]
@@ -34,7 +34,7 @@ def summary_markdown(summary: RunSummary) -> str:
         summary.id,
     ]
     blocks.append(_code(", ".join(str(fact) for fact in facts if fact)))
-    blocks += ["### Warnings", _fenced("\n".join(summary.warnings))] if summary.warnings else []
+    blocks += ["### Warnings", fenced("\n".join(summary.warnings))] if summary.warnings else []
     return "\n\n".join(blocks) + "\n"
 
 
@@ -51,7 +51,8 @@ def _code(text: str) -> str:
     return f"`{line}`" if line else ""
 
 
-def _fenced(text: str) -> str:
+def fenced(text: str) -> str:
+    """Return text as a Markdown code block, which no part of it can end."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}text\n{printable(text)}\n{fence}"
 

@@ -18,7 +18,7 @@ from enginesmith.pipeline.context import Context
 from enginesmith.pipeline.preflight import check_machine, check_tokenizer
 from enginesmith.pipeline.progress import Progress, read_progress, reasons_to_run
 from enginesmith.pipeline.stage import Produced, Records, Stage, Step
-from enginesmith.pipeline.stages.judge import BlockedError
+from enginesmith.pipeline.stages.judge import BlockedError, timed_records
 from enginesmith.pipeline.stages.publish import Publication, TooSlowError, publish
 from enginesmith.pipeline.summary import Failure, RunSummary, StageResult
 from enginesmith.redaction import redact
@@ -79,7 +79,8 @@ class Runner:
                 run_flow(self)
                 return self.summary
             results = [checked(self.execute(stage, ())) for stage in stages_of(self.plan)]
-            checked(self.publish(results))
+            if not self.context.options.candidate:
+                checked(self.publish(results))
         # A night on which nothing changed must not take the place of the last real run.
         if self.results and (self.failure or self.finished or not self.context.options.scheduled):
             self.save()
@@ -91,7 +92,7 @@ class Runner:
             return
         store, self._saved = self.context.store, True
         try:
-            self.summary.save(store)
+            self.summary.save(store, as_last=not self.context.options.candidate)
         except EnginesmithError as error:  # the store may be why the run failed
             log.warning("The run's summary was not stored: %s", error)
             return
@@ -102,6 +103,8 @@ class Runner:
             stays = f", and {channel} stays at {self.plan.name}@{previous[:12]}" if previous else ""
             what = "This variant was not" if self.plan.recipe.variant else "Nothing was"
             message = f"{self.failure.message}\n{what} published{stays}. {hint}"
+            if self.context.options.candidate:
+                message = f"{self.failure.message}\n{hint}"
             self.failure = self.failure.model_copy(update={"message": message})
 
     def enter_step(self, step: Step) -> None:
@@ -184,6 +187,8 @@ class Runner:
             for label, name in names.items()
         ]
         judged = self.results["judge"].records if "judge" in self.results else {}
+        records = {**(progress.records if progress else {}), **records_of(self.results.values())}
+        measured = records.get("benchmark")
         return RunSummary(
             id=self.id,
             name=self.plan.name,
@@ -198,6 +203,8 @@ class Runner:
             channel=self.context.options.channel,
             channel_outcome=publication.channel if publication else None,
             report=judged.get("validation"),
+            benchmark=measured.meta["result"] if measured else None,
+            timings={record.key: record.meta["timing"] for record in timed_records(records)},
             failure=self.failure,
         )
 

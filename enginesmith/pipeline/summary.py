@@ -93,6 +93,9 @@ class RunSummary(Value):
     channel_outcome: Outcome | None = None
     report: Record | None = None
     """The gate's report and the runtimes' logs."""
+    benchmark: dict[str, Any] | None = None
+    timings: dict[str, dict[str, float]] = {}
+    """By the key of each output, what making it cost, also where an earlier run paid that."""
     failure: Failure | None = None
 
     @property
@@ -126,10 +129,12 @@ class RunSummary(Value):
             "warnings": list(self.warnings),
         }
 
-    def save(self, store: Store) -> None:
-        """Keep it for `enginesmith report`, under its id and as its name's last run."""
+    def save(self, store: Store, as_last: bool = True) -> None:
+        """Keep it for `enginesmith report`, under its id and, if asked, as its name's last run."""
         made = Made(meta=self.model_dump(mode="json"))
         store.put("run", self.id, None, made, replace=True)
+        if not as_last:
+            return
         store.put("last-run", self.name, None, made, replace=True)
         if self.variant:
             store.put("last-run", key_of([self.name, self.variant.name]), None, made, replace=True)
@@ -166,6 +171,8 @@ class BuildOutcome(Value):
 
 def describe_release(document: dict[str, Any]) -> str:
     """Return a run's release as `fetch` takes it, and what became of the channel."""
+    if document["release"] is None:
+        return "nothing, as `tune` does not publish"
     channel = document["channel"]
     news = channel["outcome"] and f" ({channel['name']} {_CHANNEL_NEWS[channel['outcome']]})"
     return f"{document['name']}@{document['release'][:12]}{news or ''}"

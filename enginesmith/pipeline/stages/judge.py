@@ -117,6 +117,13 @@ def passed(validation: Record) -> bool:
     return bool(validation.meta["verdict"] == "passed")
 
 
+def timed_records(records: Records) -> list[Record]:
+    """Return the records whose timings add up to a run's cost, with nothing counted twice."""
+    return [
+        record for record in records.values() if record.kind in _TIMED and "timing" in record.meta
+    ]
+
+
 def stage_timings(records: Records) -> dict[str, dict[str, Any]]:
     """Return what making each stage's files cost, also where an earlier run paid it."""
     return {
