@@ -146,7 +146,8 @@ def build_engine(
                 runs = build_side_by_side(planned, build_planned, store, at_once)
         except EnginesmithError as error:
             failure = Failure.of(error)
-            runs = [RunSummary(id=run_id, name=name, started_at=started_at, failure=failure)]
+            refused = RunSummary(id=run_id, name=name, started_at=started_at, failure=failure)
+            runs = [refused.save_refusal(opened)]
         reply_to_submitter(run_id, BuildOutcome.of(runs), opened)
         return _finish_variants(runs) if runs[0].variant else _finish(runs[0], opened)
 
@@ -186,9 +187,8 @@ def _build(tasks: Tasks) -> RunSummary:
 def _finish(summary: RunSummary, store: Store, candidate: str | None = None) -> dict[str, Any]:
     post_artifacts(summary, store, candidate)
     if summary.failure:
-        return cast(
-            dict[str, Any], failed(summary.failure)
-        )  # Prefect raises its error in the caller
+        # Prefect raises the error of a failed state in the flow's caller.
+        return cast(dict[str, Any], failed(summary.failure))
     log.info("Release: %s", describe_release(summary.document))
     return summary.document
 

@@ -41,7 +41,10 @@ def build_side_by_side(
 def _build(request: BuildRequest, flow: Flow, location: str | None) -> RunSummary:
     """A request with nothing to do costs a few reads of the store, and no Prefect run."""
 
+    store = None
+
     def attempt() -> RunSummary:
+        nonlocal store
         store = open_store(location)
         with store.pins():
             runner = FleetRunner(request.plan(store))
@@ -56,4 +59,4 @@ def _build(request: BuildRequest, flow: Flow, location: str | None) -> RunSummar
     except Exception as error:
         expected = isinstance(error, EnginesmithError)
         log.error("%s: %s", request.recipe.label, error, exc_info=not expected)
-        return request.failed(error)
+        return request.failed(error, store)

@@ -41,7 +41,7 @@ class LocalBuilder:
         try:
             context = request.plan(self._store)
         except EnginesmithError as error:
-            return request.failed(error)
+            return request.failed(error, self._store)
         for warning in context.plan.warnings:
             log.warning("warning: %s", warning)
         return Runner(context).complete(self._run_flow)

@@ -84,7 +84,7 @@ class FleetRunner(Runner):
             plan=self.plan,
             options=context.options,
             started_at=context.started_at,
-            finished=self.finished,
+            finished=self.passed_stages,
         )
         context.store.put("plan", self._ticket, None, Made(meta=ticket.model_dump(mode="json")))
         run = submit_step(self.plan, step, self._ticket, context.store.location)

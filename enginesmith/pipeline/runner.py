@@ -59,10 +59,15 @@ class Runner:
         """The labels of the stages that this run has done itself."""
         return [label for label, result in self.results.items() if result.state == "ran"]
 
+    @property
+    def passed_stages(self) -> list[str]:
+        """The labels of the stages that this run is past, whoever did their work."""
+        return [label for label, result in self.results.items() if not result.failure]
+
     def start(self) -> bool:
         """Find the stages that have work, check that it can be done, and return whether any has."""
         self.leave_step()
-        self.progress = read_progress(self.context, self.finished)
+        self.progress = read_progress(self.context, self.passed_stages)
         pending = self.progress.pending
         if not self.progress.release:
             self._reasons = reasons_to_run(self.context)
@@ -84,6 +89,8 @@ class Runner:
         # A night on which nothing changed must not take the place of the last real run.
         if self.results and (self.failure or self.finished or not self.context.options.scheduled):
             self.save()
+        elif self.failure and not self._saved and not self.context.options.candidate:
+            self.summary.save_refusal(self.context.store)
         return self.summary
 
     def save(self) -> None:
@@ -115,7 +122,7 @@ class Runner:
         if self.has_work(step):
             inputs = [stage.inputs for stage in stages_of(self.plan) if stage.step == step]
             self._in_step.enter_context(self.context.store.lease("step", key_of([step, inputs])))
-            self.progress = read_progress(self.context, self.finished)
+            self.progress = read_progress(self.context, self.passed_stages)
         self._step = step
 
     def leave_step(self) -> None:

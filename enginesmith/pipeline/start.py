@@ -34,9 +34,9 @@ class BuildRequest:
         """Return the context of its stages."""
         return plan_run(self.recipe, store, self.options, self.changes)
 
-    def failed(self, error: Exception) -> RunSummary:
+    def failed(self, error: Exception, store: Store | None) -> RunSummary:
         """Return the summary of its run, for an error that came before any stage."""
-        return RunSummary(
+        summary = RunSummary(
             id=uuid.uuid4().hex[:12],
             name=self.recipe.name,
             variant=self.recipe.variant,
@@ -44,6 +44,7 @@ class BuildRequest:
             channel=self.options.channel,
             failure=Failure.of(error),
         )
+        return summary.save_refusal(store) if store and not self.options.candidate else summary
 
 
 def plan_run(

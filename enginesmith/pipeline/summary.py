@@ -1,6 +1,7 @@
 """What a run did, stage by stage. It is shown in Prefect, printed by `build`, and stored."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from typing import Any, Literal, Self
 
@@ -9,7 +10,7 @@ from enginesmith.hashing import key_of
 from enginesmith.machine import Target
 from enginesmith.recipe.schema import Variant
 from enginesmith.redaction import redact
-from enginesmith.registry import Outcome
+from enginesmith.registry import Outcome, Registry
 from enginesmith.store import Made, Record, Store
 from enginesmith.values import Value
 
@@ -138,6 +139,13 @@ class RunSummary(Value):
         store.put("last-run", self.name, None, made, replace=True)
         if self.variant:
             store.put("last-run", key_of([self.name, self.variant.name]), None, made, replace=True)
+
+    def save_refusal(self, store: Store) -> Self:
+        """Keep a run that failed before any stage, where `report` would show an earlier one."""
+        with suppress(errors.EnginesmithError):  # the store may be why it failed
+            if Registry(store).catalog(self.name).releases or store.lookup("last-run", self.name):
+                self.save(store)
+        return self
 
 
 class BuildOutcome(Value):

@@ -185,16 +185,24 @@ class Registry(Reader):
             self.change(name, lambda catalog: catalog.revoke(release.id, revoked))
         return release.revoked or revoked
 
-    def record_verdict(self, name: str, validation_key: str, failure: str | None) -> list[str]:
+    def record_verdict(
+        self,
+        name: str,
+        validation_key: str,
+        failure: str | None,
+        also: Callable[[Manifest], bool] = lambda _: False,
+    ) -> list[str]:
         """Note that the gate has just judged these files: wrong, or for None, right.
 
-        Returns the ids of the name's releases that rest on this validation. No channel can move
-        to them while the last verdict is a failure.
+        Returns the ids of the name's releases that rest on this validation, or that `also`
+        accepts. No channel can move to them while the last verdict is a failure.
         """
         catalog = self.catalog(name)
         suspects = [r for r in catalog.releases if failure is not None or catalog.failure(r.id)]
         manifests = in_parallel(lambda release: self.readable(name, release.id), suspects)
-        ids = [m.id for m in manifests if m and m.keys.get("validation") == validation_key]
+        ids = [
+            m.id for m in manifests if m and (m.keys.get("validation") == validation_key or also(m))
+        ]
         verdict = Verdict(failure=failure and redact(failure), at=self.store.now(), by=_user())
 
         def note(catalog: Catalog) -> None:

@@ -129,6 +129,7 @@ def test_a_revoked_release_does_not_come_back_by_itself(tiny_model, tmp_path, mo
     first = run_build(recipe)
     first.context.registry.revoke("tiny", first.summary.release, "bad answers")
     assert "revoked: bad answers" in command("build", recipe, expect=1).stderr
+    assert "revoked: bad answers" in enginesmith_json("report", "tiny")["failure"]
 
     with monkeypatch.context() as upgrade:  # a new release key, but nobody asked for one
         newer = {"judge": 10**6, "a_new_setting": True}
@@ -221,6 +222,7 @@ def test_a_release_that_fails_revalidation_cannot_be_promoted(
     first = run_build(recipe)
     registry, release = first.context.registry, first.summary.release
     monkeypatch.setattr(adapters, "split_for_rank", lambda *_: [])
+    monkeypatch.setattr(gate_settings, "JUDGE_VERSION", 10**6)  # so also under a later gate
     with pytest.raises(GateError, match=f"tiny@{release[:12]} holds these files"):
         run_build(recipe, revalidate=True)
     with pytest.raises(EnginesmithError, match="not applied"):

@@ -1,5 +1,6 @@
 """The judge stage."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from enginesmith.pipeline.stage import Inputs, Output, Produced, Records, Stage,
 from enginesmith.pipeline.stages.build import engine_key
 from enginesmith.pipeline.stages.lora import Lora
 from enginesmith.pipeline.stages.runtime import copy_logs, read_recording
+from enginesmith.pipeline.upgrades import same_but_for_upgrade
+from enginesmith.registry import Manifest
 from enginesmith.store import Made, Record, Store
 
 JUDGED_BEFORE = "These same files were judged before. --revalidate judges them again."
@@ -72,7 +75,9 @@ class Judge(Stage):
         made, ran = super().run(context, records)
         validation = {**records, **made}["validation"]
         reason = None if passed(validation) else validation.meta["reason"]
-        published = context.registry.record_verdict(self.plan.name, validation.key, reason)
+        published = context.registry.record_verdict(
+            self.plan.name, validation.key, reason, partial(self._was_judged_alike, records)
+        )
         if reason is None:
             return Produced(made, ran)
         lines = [reason, *([] if ran else [JUDGED_BEFORE])]
@@ -81,6 +86,15 @@ class Judge(Stage):
             for release in published
         ]
         raise BlockedError("\n".join(lines), validation)
+
+    def _was_judged_alike(self, records: Records, release: Manifest) -> bool:
+        """Whether a release holds these files, and passed the same checks under an older gate."""
+        parts = Candidate(self.plan, records).parts
+        earlier = {self.name: release.inputs.get(self.name, {})}
+        return same_but_for_upgrade(earlier, {self.name: self.inputs}) and all(
+            folder in release.parts and release.parts[folder].files == record.files
+            for folder, record in parts.items()
+        )
 
     def _judge(self, context: Context, records: Records, out: Path) -> Made:
         from enginesmith.gate.run import judge_recordings
