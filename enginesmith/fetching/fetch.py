@@ -85,7 +85,9 @@ def fetch(
         destination = Destination(Path(dest))
         destination.check()
         served_at = Path(serving_path or destination.path)
-        registry = Reader(open_backend(None if store is None else os.fspath(store)))
+        registry = Reader(
+            open_backend(None if store is None else os.fspath(store), only_reads=True)
+        )
         try:
             if allow_stale and (root := registry.backend.local_path("")) and not root.exists():
                 raise TransientError(f"The store {root} is not there.")

@@ -11,14 +11,11 @@ import sysconfig
 from contextlib import suppress
 from pathlib import Path
 
-from filelock import FileLock
-
 import enginesmith
 from enginesmith.errors import InputError, StageError
 from enginesmith.files import new_folder
 from enginesmith.machine import ToolchainName
 from enginesmith.processes import run_process
-from enginesmith.settings import load_settings
 
 logger = logging.getLogger(__name__)
 
@@ -74,6 +71,11 @@ def why_unavailable(toolchain: ToolchainName = "torch") -> str | None:
 
 def install_triton() -> Path:
     """The folder that holds the pinned wheels. The first caller fills it; others wait."""
+    # Every fetch imports this module, and these two are slow to import.
+    from filelock import FileLock
+
+    from enginesmith.settings import load_settings
+
     if reason := why_unavailable():
         raise InputError(reason)
     versions = "-".join(pin.partition("==")[2] for pin in PINS)

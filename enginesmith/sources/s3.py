@@ -12,7 +12,8 @@ from enginesmith.hashing import key_of
 from enginesmith.sources.digests import sha256_of
 from enginesmith.sources.origin import Entry, Listing, Origin
 from enginesmith.store import Made
-from enginesmith.store.s3 import s3_client, s3_errors, split_url
+from enginesmith.store.locations import split_url
+from enginesmith.store.s3 import s3_client, s3_errors
 
 
 class S3Origin(Origin):

@@ -11,6 +11,7 @@ from enginesmith.hashing import FileDigest
 
 BLOCK_BYTES = 256 << 10  # stays in the CPU's cache from reading through hashing to writing
 THREADS = 8
+CONNECTIONS = 16  # S3 caps each connection, so a download's speed is a multiple of this
 ABANDONED_SECONDS = 24 * 3600
 _CLOCK_TOLERANCE_SECONDS = 3  # S3 tells its time in whole seconds, and late by the round trip
 
@@ -21,6 +22,8 @@ class ConflictError(Exception):
 
 class AccessError(InputError):
     """The store refuses this user."""
+
+    ADVICE = "Check the name, and that these credentials are granted it."
 
 
 class ExpiredError(InputError):

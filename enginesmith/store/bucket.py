@@ -1,9 +1,12 @@
 """A store in S3. It uses only the conditional writes that AWS and MinIO agree on."""
 
+import threading
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import AbstractContextManager, closing, suppress
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from enginesmith.errors import StageError
 from enginesmith.hashing import FileDigest
@@ -11,28 +14,55 @@ from enginesmith.redaction import redact
 from enginesmith.store.backend import (
     ABANDONED_SECONDS,
     BLOCK_BYTES,
+    AccessError,
     Backend,
     Blob,
     ConflictError,
     Entry,
     MissingError,
 )
-from enginesmith.store.multipart import Uploader
-from enginesmith.store.s3 import Bucket, split_url
+from enginesmith.store.native import NativeClient, UnansweredError, plain_route
 from enginesmith.store.threads import retrying
 
+if TYPE_CHECKING:
+    from enginesmith.store.s3 import Bucket
+
 _DELETES_PER_REQUEST = 1000
+_NATIVE_FROM_BYTES = 4 << 20  # less than this is not worth starting a second client for
 
 
 class BucketBackend(Backend):
-    def __init__(self, url: str) -> None:
-        name, self._prefix = split_url(url)
-        self._bucket = Bucket(name)
-        self.location = f"s3://{name}/{self._prefix}".rstrip("/")
-        self.address = redact(f"{self._bucket.client.meta.endpoint_url}/{name}/{self._prefix}")
+    """A prefix of a bucket. Large reads try the native client first, and botocore does the rest."""
+
+    def __init__(self, name: str, prefix: str, *, only_reads: bool = False) -> None:
+        self._name, self._prefix = name, prefix
+        self.location = f"s3://{name}/{prefix}".rstrip("/")
         self._quotes_etags = True
+        self._native: NativeClient | None = None
+        self._making_native = threading.Lock()
+        if only_reads and (route := plain_route(name)):
+            with suppress(UnansweredError):
+                self._native = NativeClient(route)
+        endpoint = (
+            self._native.route.endpoint if self._native else self._bucket.client.meta.endpoint_url
+        )
+        self.address = redact(f"{endpoint}/{name}/{prefix}")
+
+    @cached_property
+    def _bucket(self) -> "Bucket":
+        from enginesmith.store.s3 import Bucket
+
+        return Bucket(self._name)
+
+    @property
+    def _only_native(self) -> NativeClient | None:
+        """The native client, for as long as botocore has not been needed."""
+        return None if "_bucket" in vars(self) else self._native
 
     def read(self, key: str) -> Blob | None:
+        if native := self._only_native:
+            with suppress(UnansweredError):
+                return native.read(self._prefix + key)
         with suppress(MissingError):
             with self._errors(key):
                 response = self._bucket.client.get_object(**self._at(key))
@@ -70,6 +100,10 @@ class BucketBackend(Backend):
         raise ConflictError(key)
 
     def entries(self, prefix: str) -> list[Entry]:
+        if native := self._only_native:
+            with suppress(UnansweredError):
+                found = native.entries(self._prefix + prefix)
+                return [replace(e, key=e.key.removeprefix(self._prefix)) for e in found]
         return [
             Entry(
                 item["Key"].removeprefix(self._prefix),
@@ -101,21 +135,32 @@ class BucketBackend(Backend):
                 raise StageError(f"Cannot delete {failure['Key']}: {failure['Message']}")
 
     def stream(self, key: str, offset: int, length: int) -> Generator[memoryview, None, None]:
+        with suppress(UnansweredError, AccessError):
+            if native := self._only_native or self._native_for(key, length):
+                for block in native.stream(self._prefix + key, offset, length):
+                    offset, length = offset + len(block), length - len(block)
+                    yield block
+        if not length:
+            return
         with self._errors(key):
             span = f"bytes={offset}-{offset + length - 1}"
             response = self._bucket.client.get_object(**self._at(key), Range=span)
             with closing(response["Body"]) as body:
                 if response["ContentLength"] != length:
                     raise MissingError(f"{self.location}/{key} is cut short.")
-                for block in body.iter_chunks(BLOCK_BYTES):
-                    yield memoryview(block)
+                for data in body.iter_chunks(BLOCK_BYTES):
+                    yield memoryview(data)
 
     def upload(
         self, prefix: str, files: Mapping[str, Path], expected: Mapping[str, FileDigest]
     ) -> dict[str, FileDigest]:
+        from enginesmith.store.multipart import Uploader
+
         return Uploader(self._bucket).upload(self._prefix + prefix, files, expected)
 
     def copy(self, source: str, destination: str, size: int) -> None:
+        from enginesmith.store.multipart import Uploader
+
         uploader = Uploader(self._bucket)
         uploader.copy(self._prefix + source, self._prefix + destination, size)
 
@@ -135,6 +180,17 @@ class BucketBackend(Backend):
         if self._bucket.clock_offset is None:
             self.read("clock")  # any answer carries the time
         return self._bucket.clock_offset or 0
+
+    def _native_for(self, key: str, length: int) -> NativeClient | None:
+        """A native client with botocore's current credentials, if it should read this much."""
+        with self._errors(key):
+            route = self._bucket.route() if length >= _NATIVE_FROM_BYTES else None
+        if route is None:
+            return None
+        with self._making_native:
+            if not (self._native and self._native.route == route):
+                self._native = NativeClient(route)
+            return self._native
 
     def _list(self, prefix: str, field: str, **options: Any) -> list[Any]:
         paginator = self._bucket.client.get_paginator("list_objects_v2")

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 import boto3.session
 import botocore.loaders
@@ -29,6 +30,7 @@ from enginesmith.store.backend import (
     MissingError,
     StoreFullError,
 )
+from enginesmith.store.native import CONNECT_SECONDS, READ_SECONDS, Route, is_direct
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -36,7 +38,6 @@ if TYPE_CHECKING:
 # Parsing S3's description is most of the cost of a client, so clients share it.
 _LOADER = botocore.loaders.create_loader()
 _CREATING = threading.Lock()
-_URL = re.compile(r"s3://([A-Za-z0-9._-]{3,255})(?:/(.*))?")
 _CONFLICTS = {"PreconditionFailed", "ConditionalRequestConflict"}
 _MISSING = {"NoSuchKey", "404", "InvalidRange"}
 _FULL = {"XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded"}
@@ -65,19 +66,11 @@ _NETWORK_ERRORS = (
 )
 
 
-def split_url(url: str) -> tuple[str, str]:
-    """The bucket, and a prefix that is empty or ends in `/`."""
-    match = _URL.fullmatch(url)
-    words = [word for word in (match[2] or "").split("/") if word] if match else []
-    if not match or {".", ".."} & set(words):
-        raise InputError(f"{redact(url)!r} is not an S3 location. Write s3://bucket/prefix.")
-    return match[1], "".join(f"{word}/" for word in words)
-
-
-def s3_client() -> "S3Client":
+def s3_client(session: botocore.session.Session | None = None) -> "S3Client":
+    """Return a client that is set up by the AWS settings, which `session` then holds."""
     config = Config(
-        connect_timeout=5,
-        read_timeout=30,
+        connect_timeout=CONNECT_SECONDS,
+        read_timeout=READ_SECONDS,
         retries={"mode": "standard"},
         max_pool_connections=4 * THREADS,
         tcp_keepalive=True,
@@ -87,7 +80,7 @@ def s3_client() -> "S3Client":
         s3={"payload_signing_enabled": False},
     )
     try:
-        session = botocore.session.get_session()
+        session = session or botocore.session.get_session()
         session.register_component("data_loader", _LOADER)
         with _CREATING:
             return boto3.session.Session(botocore_session=session).client("s3", config=config)
@@ -102,7 +95,27 @@ class Bucket:
         self.name = name
         self.clock_offset: float | None = None
         """How far the server's clock is ahead of this machine's, by its last answer."""
+        self._last_read: tuple[str, str] | None = None
         self._connect()
+
+    def route(self) -> Route | None:
+        """Return the way that botocore's last read went, if the native client can go it too.
+
+        Taking it from a real request covers every setting, and any redirect to another region.
+        """
+        if not self._last_read:
+            return None
+        url, region = self._last_read
+        address, configured = urlsplit(url), urlsplit(self.client.meta.endpoint_url)
+        in_host = address.netloc != configured.netloc and address.netloc.startswith(f"{self.name}.")
+        folder = "" if in_host else address.path.partition(f"/{self.name}/")[0]
+        endpoint = f"{address.scheme}://{address.netloc}{folder}"
+        direct = is_direct(endpoint, self._session.get_config_variable("ca_bundle"))
+        if not (direct and (credentials := self._session.get_credentials())):
+            return None
+        keys = credentials.get_frozen_credentials()  # renews a role that is about to expire
+        access_key, secret_key = keys.access_key or "", keys.secret_key or ""
+        return Route(self.name, endpoint, region, in_host, access_key, secret_key, keys.token)
 
     @contextmanager
     def errors(self, key: str) -> Iterator[None]:
@@ -117,10 +130,17 @@ class Bucket:
             raise
 
     def _connect(self) -> None:
-        self.client = s3_client()
+        session = botocore.session.get_session()
+        self.client, self._session = s3_client(session), session
+        self.client.meta.events.register("after-call.s3.GetObject", self._note_read)
         self.client.meta.events.register("after-call.s3", self._note_clock)
         for operation in ("PutObject", "DeleteObjects"):
             self.client.meta.events.register(f"before-call.s3.{operation}", _add_content_md5)
+
+    def _note_read(self, http_response: Any, context: dict[str, Any], **_: Any) -> None:
+        if http_response.status_code < 300:
+            region = context.get("signing", {}).get("region") or self.client.meta.region_name
+            self._last_read = http_response.url, region
 
     def _note_clock(self, http_response: Any, **_: Any) -> None:
         with suppress(KeyError, ValueError):
@@ -177,5 +197,5 @@ def _from_response(error: exceptions.ClientError, url: str) -> EnginesmithError 
     if status >= 500 or status == 429 or code in _PASSING or _BUSY.search(code):
         return TransientError(f"{said} Try again later.")
     if status in (401, 403):
-        return AccessError(f"{said} Check the name, and that these credentials are granted it.")
+        return AccessError(f"{said} {AccessError.ADVICE}")
     return StageError(said)

@@ -26,9 +26,11 @@ _Result = TypeVar("_Result")
 _MAY_PASS = retry_if_exception_type((TransientError, ExpiredError))
 
 
-def in_parallel(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
+def in_parallel(
+    work: Callable[[_Item], _Result], items: Iterable[_Item], threads: int = THREADS
+) -> list[_Result]:
     """Results in order. After a failure or an interrupt, nothing more is started."""
-    pool = ThreadPoolExecutor(THREADS)
+    pool = ThreadPoolExecutor(threads)
     try:
         futures = [pool.submit(work, item) for item in items]
         for future in wait(futures, return_when=FIRST_EXCEPTION).done:

@@ -12,7 +12,7 @@ from blake3 import blake3
 
 from enginesmith.errors import IntegrityError, TransientError
 from enginesmith.hashing import CHUNK_BYTES, FileDigest
-from enginesmith.store.backend import BLOCK_BYTES, Backend
+from enginesmith.store.backend import BLOCK_BYTES, CONNECTIONS, THREADS, Backend
 from enginesmith.store.disk import check_room, clone, reserve
 from enginesmith.store.records import chunks_of
 from enginesmith.store.threads import in_parallel, retrying
@@ -67,7 +67,8 @@ def download(backend: Backend, files: Sequence[Download], progress: Progress | N
             progress(chunk.length, total)
 
     # Writers of one file queue for its lock, so neighbours in the queue take different files.
-    in_parallel(lambda job: move(*job), sorted(needed, key=lambda job: job[1].offset))
+    queue = sorted(needed, key=lambda job: job[1].offset)
+    in_parallel(lambda job: move(*job), queue, THREADS if backend.local_path("") else CONNECTIONS)
     return total
 
 

@@ -14,7 +14,8 @@ from enginesmith.sources.locations import Reference
 from enginesmith.sources.source import config_digest
 from enginesmith.sources.uploaded import upload
 from enginesmith.store import open_store
-from enginesmith.store.s3 import s3_client, split_url
+from enginesmith.store.locations import split_url
+from enginesmith.store.s3 import s3_client
 from tests.support.models import FIXTURES
 
 

@@ -13,7 +13,8 @@ from enginesmith.registry.garbage import Retention
 from enginesmith.registry.gc import collect
 from enginesmith.registry.verify import verify
 from enginesmith.store import open_store
-from enginesmith.store.s3 import s3_client, split_url
+from enginesmith.store.locations import split_url
+from enginesmith.store.s3 import s3_client
 from tests.support.releases import maker, noise, publish
 from tests.support.s3 import client_for, make_bucket
 
