@@ -17,7 +17,7 @@ from benchmarks.measure import Timing, hardware, interleave, measure, table
 from benchmarks.slow_network import slow_network
 from enginesmith.machine import Target
 from enginesmith.registry import Details, Manifest, Registry
-from enginesmith.store import Made, Store, open_store
+from enginesmith.store import StageOutput, Store, open_store
 from tests.support.s3 import find_tool, make_bucket, minio_server
 
 RANKS = 2
@@ -31,8 +31,8 @@ S5CMD = "s5cmd cp, unverified"
 FETCH, FETCH_WITH_CONFIG = "enginesmith fetch, verified", "the same fetch, with an AWS config file"
 UPLOAD = """
 import pathlib, sys
-from enginesmith.store import Made, open_store
-open_store(sys.argv[1]).put("engine", "k", pathlib.Path(sys.argv[2]), Made(), name="llama")
+from enginesmith.store import StageOutput, open_store
+open_store(sys.argv[1]).put("engine", "k", pathlib.Path(sys.argv[2]), StageOutput(), name="llama")
 """
 
 
@@ -49,12 +49,12 @@ def write_engine(folder: Path, size: int) -> Path:
 def publish(store: Store, engine: Path | None, label: str) -> Manifest:
     """The engine or, for None, the one that the store has, with a new adapter."""
 
-    def make_adapter(folder: Path) -> Made:
+    def make_adapter(folder: Path) -> StageOutput:
         (folder / "model.lora_weights.npy").write_bytes(os.urandom(ADAPTER_BYTES))
-        return Made()
+        return StageOutput()
 
     parts = {
-        "engine": store.put("engine", "k", engine, Made(), name="llama")
+        "engine": store.put("engine", "k", engine, StageOutput(), name="llama")
         if engine
         else store.lookup("engine", "k"),
         "adapters/support": store.produce("adapter", label, make_adapter, name="llama")[0],

@@ -13,7 +13,7 @@ from enginesmith.pipeline.progress import read_progress
 from enginesmith.pipeline.runner import Runner, records_of
 from enginesmith.pipeline.stage import Stage, Step
 from enginesmith.pipeline.summary import Failure, StageResult
-from enginesmith.store import Made, Store
+from enginesmith.store import StageOutput, Store
 from enginesmith.values import Value
 
 
@@ -86,7 +86,9 @@ class FleetRunner(Runner):
             started_at=context.started_at,
             finished=self.passed_stages,
         )
-        context.store.put("plan", self._ticket, None, Made(meta=ticket.model_dump(mode="json")))
+        context.store.put(
+            "plan", self._ticket, None, StageOutput(meta=ticket.model_dump(mode="json"))
+        )
         run = submit_step(self.plan, step, self._ticket, context.store.location)
         return RunWatcher(run, needs_of(self.plan, step).timeout_seconds)
 
@@ -121,7 +123,7 @@ class WorkerRunner(Runner):
             for label, result in self.results.items()
         }
         reply = _Reply(results=results, failure=_final(self.failure))
-        made = Made(meta=reply.model_dump(mode="json"))
+        made = StageOutput(meta=reply.model_dump(mode="json"))
         self.context.store.put("outcome", self._ticket, None, made, replace=True)
 
 

@@ -21,7 +21,7 @@ from enginesmith.registry.selection import select_variants
 from enginesmith.settings import load_settings
 from enginesmith.sources.locations import STORE_PREFIX, Reference
 from enginesmith.sources.uploaded import upload
-from enginesmith.store import Made, Store
+from enginesmith.store import StageOutput, Store
 
 
 def _folder(recipes: str | None) -> Path:
@@ -161,7 +161,7 @@ def upload_recipes(recipes: Sequence[Recipe], store: Store) -> str:
     else:
         data = written[None]
     key = key_of([data, variant.order] if variant else data)
-    store.put("upload", key, None, Made(meta=data), replace=True)
+    store.put("upload", key, None, StageOutput(meta=data), replace=True)
     return STORE_PREFIX + key
 
 

@@ -28,7 +28,7 @@ from enginesmith.pipeline.shipping import AdapterChanges
 from enginesmith.pipeline.summary import BuildOutcome
 from enginesmith.recipe import Recipe
 from enginesmith.registry import check_channel
-from enginesmith.store import Made, Store
+from enginesmith.store import StageOutput, Store
 from enginesmith.values import Value
 
 log = logging.getLogger(__name__)
@@ -109,7 +109,9 @@ def _check_before_upload(recipe: Recipe, store: Store) -> None:
 def reply_to_submitter(run_id: str, reply: Value, store: Store) -> None:
     """Leave a run's outcome where `run_and_follow` looks for it."""
     try:
-        store.put("outcome", run_id, None, Made(meta=reply.model_dump(mode="json")), replace=True)
+        store.put(
+            "outcome", run_id, None, StageOutput(meta=reply.model_dump(mode="json")), replace=True
+        )
     except EnginesmithError as error:  # the store may be why the run failed
         log.warning("The outcome was not stored: %s", error)
 

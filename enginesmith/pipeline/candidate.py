@@ -19,7 +19,7 @@ from enginesmith.pipeline.stages.convert import checkpoint_key
 from enginesmith.pipeline.stages.download import original_files
 from enginesmith.pipeline.stages.lora import Lora
 from enginesmith.registry.manifest import TRITON_TEMPLATE_FOLDER
-from enginesmith.store import Made, Record, Store
+from enginesmith.store import Record, StageOutput, Store
 
 
 def candidate_folders(plan: Plan) -> list[str]:
@@ -109,4 +109,4 @@ class StoredVerdicts:
         return record.meta if record else None
 
     def put(self, key: str, verdict: dict[str, Any]) -> None:
-        self.context.store.put("verdict", key, None, Made(meta=verdict), replace=True)
+        self.context.store.put("verdict", key, None, StageOutput(meta=verdict), replace=True)

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 from enginesmith.hashing import key_of
 from enginesmith.pipeline.context import Context, Options
 from enginesmith.pipeline.plan import Plan
-from enginesmith.store import Made, Record
+from enginesmith.store import Record, StageOutput
 from enginesmith.toolchains.estimates import Estimate, estimate
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class Output:
 
     kind: str
     key: str
-    make: Callable[[Context, Records, Path], Made]
+    make: Callable[[Context, Records, Path], StageOutput]
     """Fills an empty folder, given the outputs of the earlier stages."""
     published: bool = False
     """Whether releases carry it, so that it is stored where their readers can reach it."""
@@ -108,7 +108,7 @@ class Stage(ABC):
         found, ran = {}, False
         for role, output in outputs.items():
 
-            def timed(folder: Path, output: Output = output) -> Made:
+            def timed(folder: Path, output: Output = output) -> StageOutput:
                 log.info("%s: making %s %s", self.label, output.kind, output.key[:12])
                 start = time.monotonic()
                 made = output.make(context, records, folder)
@@ -116,7 +116,7 @@ class Stage(ABC):
                 gpus = self.resources.gpus if self.plan.on_gpu else 0
                 own = {"wall_seconds": seconds, "gpu_seconds": seconds * gpus}
                 timing = total_timing([own, made.meta.get("timing", {})])
-                return Made(meta={**made.meta, "timing": timing}, digests=made.digests)
+                return StageOutput(meta={**made.meta, "timing": timing}, digests=made.digests)
 
             found[role], was_made = context.store.produce(
                 output.kind,

@@ -11,7 +11,7 @@ from enginesmith.machine import Target
 from enginesmith.recipe.schema import Variant
 from enginesmith.redaction import redact
 from enginesmith.registry import Outcome, Registry
-from enginesmith.store import Made, Record, Store
+from enginesmith.store import Record, StageOutput, Store
 from enginesmith.values import Value
 
 State = Literal["ran", "cached", "skipped", "failed"]
@@ -132,7 +132,7 @@ class RunSummary(Value):
 
     def save(self, store: Store, as_last: bool = True) -> None:
         """Keep it for `enginesmith report`, under its id and, if asked, as its name's last run."""
-        made = Made(meta=self.model_dump(mode="json"))
+        made = StageOutput(meta=self.model_dump(mode="json"))
         store.put("run", self.id, None, made, replace=True)
         if not as_last:
             return

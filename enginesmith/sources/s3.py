@@ -11,7 +11,7 @@ from enginesmith.errors import InputError, TransientError
 from enginesmith.hashing import key_of
 from enginesmith.sources.digests import sha256_of
 from enginesmith.sources.origin import Entry, Listing, Origin
-from enginesmith.store import Made
+from enginesmith.store import StageOutput
 from enginesmith.store.locations import split_url
 from enginesmith.store.s3 import s3_client, s3_errors
 
@@ -63,5 +63,5 @@ class S3Origin(Origin):
         if not read:
             return None
         digest = sha256_of(self.file(path, entry))
-        self.store.put("memo", entry.stamp, None, Made(meta={"sha256": digest}))
+        self.store.put("memo", entry.stamp, None, StageOutput(meta={"sha256": digest}))
         return digest

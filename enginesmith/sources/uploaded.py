@@ -10,7 +10,7 @@ from enginesmith.sources.locations import STORE_PREFIX, Reference
 from enginesmith.sources.origin import Entry, Listing, Origin
 from enginesmith.sources.selection import CONFIG
 from enginesmith.sources.source import Source
-from enginesmith.store import Made, Record, Store
+from enginesmith.store import Record, StageOutput, Store
 
 
 def share_weights(source: Source, store: Store) -> None:
@@ -23,7 +23,7 @@ def share_weights(source: Source, store: Store) -> None:
         for link in folder.iterdir():
             if link.name not in (config, *source.weights) and not link.name.endswith(".index.json"):
                 link.unlink()
-        store.put("source", source.key, folder, Made(), reading=files.reading(folder))
+        store.put("source", source.key, folder, StageOutput(), reading=files.reading(folder))
 
 
 def upload(reference: Reference, store: Store) -> Reference:
@@ -36,7 +36,7 @@ def upload(reference: Reference, store: Store) -> Reference:
     listing |= {name: Entry(size=source.entry(name).size, stamp=small[name]) for name in small}
     meta = {"listing": Listing(files=listing).model_dump(mode="json"), "weights": source.key}
     key = key_of([source.key, small])
-    store.put("upload", key, files.small_files(), Made(meta=meta))
+    store.put("upload", key, files.small_files(), StageOutput(meta=meta))
     return replace(reference, location=STORE_PREFIX + key, subfolder=None)
 
 

@@ -71,7 +71,7 @@ class Record(Document):
 
 
 @dataclass(frozen=True)
-class Made:
+class StageOutput:
     """What a stage has to say about the files it wrote."""
 
     meta: Mapping[str, Any] = field(default_factory=dict)

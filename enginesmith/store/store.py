@@ -18,7 +18,7 @@ from enginesmith.store.leases import Lease, Pins
 from enginesmith.store.locations import open_backend
 from enginesmith.store.mark import mark_store
 from enginesmith.store.parts import Parts
-from enginesmith.store.records import Made, Record
+from enginesmith.store.records import Record, StageOutput
 from enginesmith.store.threads import retrying_through_outage
 from enginesmith.store.unsent import finished_folder
 from enginesmith.store.workarea import WorkArea, open_work_area
@@ -67,7 +67,7 @@ class Store:
         self,
         kind: str,
         key: str,
-        make: Callable[[Path], Made],
+        make: Callable[[Path], StageOutput],
         *,
         rebuild: bool = False,
         name: str | None = None,
@@ -100,7 +100,7 @@ class Store:
         kind: str,
         key: str,
         folder: Path | None,
-        made: Made,
+        made: StageOutput,
         *,
         replace: bool = False,
         name: str | None = None,
@@ -201,7 +201,7 @@ class Store:
         kind: str,
         key: str,
         folder: Path | None,
-        made: Made,
+        made: StageOutput,
         name: str | None,
         previous: Record | None,
     ) -> Record:

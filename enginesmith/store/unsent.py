@@ -12,7 +12,7 @@ from enginesmith.errors import IntegrityError
 from enginesmith.hashing import FileDigest, key_of
 from enginesmith.store.disk import disk_errors, files_under
 from enginesmith.store.documents import Document
-from enginesmith.store.records import Made
+from enginesmith.store.records import StageOutput
 from enginesmith.store.workarea import WorkArea
 
 log = logging.getLogger(__name__)
@@ -32,8 +32,8 @@ class _Note(Document):
 
 @contextmanager
 def finished_folder(
-    work: WorkArea, identity: str, make: Callable[[Path], Made]
-) -> Iterator[tuple[Path, Made]]:
+    work: WorkArea, identity: str, make: Callable[[Path], StageOutput]
+) -> Iterator[tuple[Path, StageOutput]]:
     """Yield the folder that `make` fills, or the one that it filled for a run that then failed.
 
     The folder is removed only when the block ends without an error.
@@ -57,7 +57,7 @@ def finished_folder(
                 folder = work.copies / f"{start}{uuid.uuid4().hex[:8]}"
                 stack.enter_context(work.claimed(folder, wait=True))
                 scratch.rename(folder)
-        yield folder / _FILES, Made(note.meta, note.digests)
+        yield folder / _FILES, StageOutput(note.meta, note.digests)
 
 
 def _read_note(folder: Path) -> _Note | None:

@@ -7,7 +7,7 @@ from enginesmith.bench.settings import BenchSettings
 from enginesmith.errors import StageError
 from enginesmith.registry import Registry
 from enginesmith.registry.manifest import Details
-from enginesmith.store import Made, open_store
+from enginesmith.store import StageOutput, open_store
 from enginesmith.toolchains import load_toolchain
 from enginesmith.toolchains.embedded.session import EngineSession
 from enginesmith.toolchains.settings import ToolchainSettings
@@ -52,7 +52,7 @@ def test_task_ids_whose_weights_never_arrive_fail_the_run(tiny_bundle, tmp_path,
 
 def test_the_command_measures_a_fetched_release(tiny_bundle, tmp_path):
     store = open_store()
-    files = store.put("engine", "ab", tiny_bundle.root, Made())
+    files = store.put("engine", "ab", tiny_bundle.root, StageOutput())
     details = Details(target=load_toolchain(ToolchainSettings()).target)
     registry = Registry(store)
     manifest = registry.publish("tiny", "cd", {"": files}, details)

@@ -40,7 +40,7 @@ EMBEDDED = "enginesmith.toolchains.embedded"
 CONVERT = "enginesmith.pipeline.stages.convert"
 # The function that a stage is killed after, and the stages that have finished by then.
 KILL_POINTS = {
-    "download": ("enginesmith.pipeline.stages.download", "Made", []),
+    "download": ("enginesmith.pipeline.stages.download", "StageOutput", []),
     "lora": ("enginesmith.pipeline.stages.lora", "convert_adapter", []),
     "convert": (CONVERT, "convert_checkpoint", []),
     "build": (f"{EMBEDDED}.toolchain:EmbeddedToolchain", "build", ["download", "convert", "lora"]),

@@ -10,7 +10,7 @@ from enginesmith.registry import gc
 from enginesmith.registry.garbage import Retention
 from enginesmith.registry.gc import collect, find_garbage
 from enginesmith.registry.verify import verify
-from enginesmith.store import Made, layout, open_store
+from enginesmith.store import StageOutput, layout, open_store
 from enginesmith.store.leases import Lease
 from tests.support.releases import flip_a_byte, maker, publish, read_files
 
@@ -68,7 +68,7 @@ def test_retention_keeps_the_newest_and_the_recent(local):
 
 def test_a_record_ages_from_its_last_use(local):
     for key in ("used", "unused"):
-        local.store.put("verdict", key, None, Made({"verdict": "wrong"}))
+        local.store.put("verdict", key, None, StageOutput({"verdict": "wrong"}))
         long_ago = time.time() - 40 * 24 * 3600
         os.utime(local.store.backend.local_path(layout.record("verdict", key)), (long_ago,) * 2)
     with local.store.pins():

@@ -7,7 +7,7 @@ import pytest
 
 from enginesmith.errors import InputError, IntegrityError, StageError
 from enginesmith.hashing import CHUNK_BYTES, digest_file
-from enginesmith.store import Made, layout, open_store
+from enginesmith.store import StageOutput, layout, open_store
 from tests.support.releases import flip_a_byte, maker, noise, read_files, write_files
 
 FILES = {"rank0.engine": noise(2 << 20), "sub folder/é+%.json": b"{}", "empty": b""}
@@ -39,10 +39,10 @@ def test_a_key_is_made_once_and_another_machine_gets_its_files(store, tmp_path, 
 
 
 def test_the_first_record_stays_unless_replaced(store):
-    first = store.put("verdict", "k", None, Made({"passed": (1, 2)}))
+    first = store.put("verdict", "k", None, StageOutput({"passed": (1, 2)}))
     assert first.meta == {"passed": [1, 2]}
-    assert store.put("verdict", "k", None, Made({"passed": 0})) == first
-    store.put("verdict", "k", None, Made({"passed": 0}), replace=True)
+    assert store.put("verdict", "k", None, StageOutput({"passed": 0})) == first
+    store.put("verdict", "k", None, StageOutput({"passed": 0}), replace=True)
     assert store.lookup("verdict", "k").meta == {"passed": 0}
     assert read_files(store.materialize(first)) == {}
 
@@ -125,7 +125,7 @@ def test_editing_a_users_file_later_cannot_corrupt_the_store(store, tmp_path, li
 
     def make(folder):
         link(users, folder / "weights")
-        return Made()
+        return StageOutput()
 
     record, _ = store.produce("source", "k", make)
     assert users.stat().st_mode & 0o200
@@ -138,7 +138,7 @@ def test_a_file_that_changed_after_hashing_is_refused(store, tmp_path):
     digests = {"rank0.engine": digest_file(tmp_path / "model/rank0.engine")}
     write_files(tmp_path / "model", {"rank0.engine": noise(2 << 20, seed=1)})
     with pytest.raises(StageError, match="changed after it was hashed"):
-        store.put("source", "k", tmp_path / "model", Made(digests=digests))
+        store.put("source", "k", tmp_path / "model", StageOutput(digests=digests))
     assert store.lookup("source", "k") is None
 
 
@@ -151,7 +151,7 @@ def test_a_caller_can_veto_what_was_read_before_it_is_recorded(folder_location, 
     store = open_store(folder_location)
     write_files(tmp_path / "model", FILES)
     with pytest.raises(StageError, match="edited"):
-        store.put("source", "k", tmp_path / "model", Made(), reading=edited_meanwhile())
+        store.put("source", "k", tmp_path / "model", StageOutput(), reading=edited_meanwhile())
     assert store.lookup("source", "k") is None
 
 
@@ -163,7 +163,7 @@ def test_an_engine_that_links_its_checkpoint_is_neither_read_nor_copied(folder_l
 
     def build(folder):
         os.link(source, folder / "rank0")
-        return Made()
+        return StageOutput()
 
     engine, _ = store.produce("engine", "k", build, name="llama")
     assert (store.materialize(engine) / "rank0").samefile(source)

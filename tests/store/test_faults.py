@@ -9,7 +9,7 @@ from enginesmith.errors import StageError, TransientError
 from enginesmith.hashing import CHUNK_BYTES
 from enginesmith.registry import Registry
 from enginesmith.registry.verify import verify
-from enginesmith.store import Made, multipart, open_store
+from enginesmith.store import StageOutput, multipart, open_store
 from tests.support.releases import maker, noise, publish, python, read_files, write_files
 from tests.support.s3 import client_for
 
@@ -55,8 +55,8 @@ def test_a_kill_in_the_middle_of_an_upload_leaves_no_record(flaky, minio_locatio
     write_files(tmp_path / "engine", LARGE)
     script = """
 import pathlib, sys
-from enginesmith.store import Made, open_store
-open_store(sys.argv[1]).put("engine", "k", pathlib.Path(sys.argv[2]), Made())
+from enginesmith.store import StageOutput, open_store
+open_store(sys.argv[1]).put("engine", "k", pathlib.Path(sys.argv[2]), StageOutput())
 """
     sending, killed = threading.Event(), threading.Event()
 
@@ -72,7 +72,7 @@ open_store(sys.argv[1]).put("engine", "k", pathlib.Path(sys.argv[2]), Made())
     killed.set()
     store = open_store(minio_location)
     assert store.lookup("engine", "k") is None
-    record = store.put("engine", "k", tmp_path / "engine", Made())
+    record = store.put("engine", "k", tmp_path / "engine", StageOutput())
     assert store.parts.verify(record.prefix, record.files) == []
 
 

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from enginesmith.errors import TransientError
-from enginesmith.store import Made, open_store
+from enginesmith.store import StageOutput, open_store
 from tests.support.releases import maker, python, read_files, write_files
 
 FILES = {"rank0.engine": b"engine", "sub/config.json": b"{}"}
@@ -52,7 +52,7 @@ def test_put_waits_out_an_outage_too(folder_location, tmp_path, clock):
     write_files(tmp_path / "model", FILES)
     store = open_store(folder_location)
     break_uploads(store, lambda: clock() < 240)
-    record = store.put("source", "k", tmp_path / "model", Made())
+    record = store.put("source", "k", tmp_path / "model", StageOutput())
     assert read_files(store.materialize(record)) == FILES
 
 
@@ -64,7 +64,7 @@ def test_after_a_longer_outage_the_next_attempt_stores_the_same_folder(
 
     def make(folder):
         maker(FILES, calls)(folder)
-        return Made({"seconds": 3600})
+        return StageOutput({"seconds": 3600})
 
     break_uploads(store, lambda: True)
     for _ in range(2):

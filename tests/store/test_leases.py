@@ -13,13 +13,13 @@ from tests.support.releases import maker, python, read_files
 LEASE = layout.lease("engine", "k")
 PRODUCE = """
 import sys, time
-from enginesmith.store import Made, open_store
+from enginesmith.store import StageOutput, open_store
 
 def make(folder):
     (folder / "rank0").write_text("half")
     print("making", flush=True)
     time.sleep(float(sys.argv[2]))
-    return Made()
+    return StageOutput()
 
 print(open_store(sys.argv[1]).produce("engine", "k", make)[0].created_at)
 """

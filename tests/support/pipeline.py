@@ -12,7 +12,7 @@ from enginesmith.pipeline.context import Options
 from enginesmith.pipeline.runner import Runner
 from enginesmith.pipeline.start import plan_run
 from enginesmith.recipe import load_recipe
-from enginesmith.store import Made, open_store
+from enginesmith.store import StageOutput, open_store
 
 QUICK_GATE = {"runtimes": ["cpp"], "suite": "none", "prompts": ["Hello there", "Is the sky blue?"]}
 
@@ -88,4 +88,4 @@ def replace_engine(run, tmp_path):
     store, engine = run.context.store, run.results["build"].records["engine"]
     folder = shutil.copytree(store.materialize(engine), tmp_path / "rebuilt")
     (folder / "timing.txt").write_text("another build")
-    return store.put("engine", engine.key, folder, Made(meta=engine.meta), replace=True)
+    return store.put("engine", engine.key, folder, StageOutput(meta=engine.meta), replace=True)

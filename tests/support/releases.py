@@ -7,7 +7,7 @@ from enginesmith.hashing import key_of
 from enginesmith.machine import Target
 from enginesmith.registry import Details, Registry
 from enginesmith.registry.catalog import describe_target
-from enginesmith.store import Made
+from enginesmith.store import StageOutput
 
 A100 = Target(toolchain="tensorrt_llm", version="1.2.1", gpu="A100-80GB")
 H100 = Target(toolchain="tensorrt_llm", version="1.2.1", gpu="H100-80GB")
@@ -36,7 +36,7 @@ def maker(files, calls=None):
         if calls is not None:
             calls.append(folder)
         write_files(folder, files)
-        return Made()
+        return StageOutput()
 
     return make
 

@@ -8,7 +8,7 @@ from enginesmith.pipeline.candidate import Candidate
 from enginesmith.pipeline.context import Context, Options
 from enginesmith.pipeline.stage import Inputs, Output, Records, Stage, estimate_for
 from enginesmith.pipeline.stages.judge import passed
-from enginesmith.store import Made
+from enginesmith.store import StageOutput
 from enginesmith.toolchains.estimates import Estimate
 
 
@@ -52,11 +52,11 @@ class Benchmark(Stage):
         blocked = "validation" in records and not passed(records["validation"])
         return "benchmark" not in records and not blocked
 
-    def _measure(self, context: Context, records: Records, _: Path) -> Made:
+    def _measure(self, context: Context, records: Records, _: Path) -> StageOutput:
         from enginesmith.bench import run_benchmark
 
         store, serving = context.store, self.plan.recipe.serving if self.plan.serving else None
         context.toolchain.measure(self.plan.ranks, to_build=False)
         with Candidate(self.plan, records).bundle(store) as bundle, store.scratch() as workdir:
             result = run_benchmark(bundle, context.toolchain, self.settings, workdir, serving)
-        return Made(meta={"result": result.model_dump(mode="json")})
+        return StageOutput(meta={"result": result.model_dump(mode="json")})

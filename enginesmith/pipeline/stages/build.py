@@ -13,7 +13,7 @@ from enginesmith.pipeline.context import Context, Options
 from enginesmith.pipeline.plan import Part
 from enginesmith.pipeline.stage import Inputs, Output, Produced, Records, Stage, stage_key
 from enginesmith.pipeline.stages.convert import checkpoint_key
-from enginesmith.store import Made
+from enginesmith.store import StageOutput
 from enginesmith.toolchains.interface import BuildJob
 
 log = logging.getLogger(__name__)
@@ -78,7 +78,7 @@ class Build(Stage):
         return checkpoint.created_at > engine.created_at
 
 
-def _make(part: Part, context: Context, records: Records, out: Path) -> Made:
+def _make(part: Part, context: Context, records: Records, out: Path) -> StageOutput:
     environment, fresh = context.toolchain.measure(), context.options.rebuild
     stored = records[part.role("checkpoint")]
     checkpoint = context.store.materialize(stored)
@@ -86,7 +86,9 @@ def _make(part: Part, context: Context, records: Records, out: Path) -> Made:
         job = BuildJob(part.request, part.engine, checkpoint, out, scratch, cache, fresh)
         context.toolchain.build(job)
     engine = read_engine(out).model_dump(mode="json")
-    return Made(meta={"environment": environment, "engine": engine, "checkpoint": stored.content})
+    return StageOutput(
+        meta={"environment": environment, "engine": engine, "checkpoint": stored.content}
+    )
 
 
 @contextmanager
@@ -101,6 +103,6 @@ def _timing_cache(context: Context) -> Iterator[Path]:
         yield cache
         if cache.exists():
             try:
-                store.put("timing", key, folder, Made(), replace=True)
+                store.put("timing", key, folder, StageOutput(), replace=True)
             except EnginesmithError as error:  # they only save time; the engine is worth more
                 log.warning("The builder's kernel timings were not stored: %s", error)

@@ -10,7 +10,7 @@ from enginesmith.pipeline.context import Context
 from enginesmith.pipeline.plan import Part
 from enginesmith.pipeline.stage import Inputs, Output, Produced, Records, Stage, Step, stage_key
 from enginesmith.pipeline.stages.download import original_files
-from enginesmith.store import Made
+from enginesmith.store import StageOutput
 from enginesmith.toolchains.interface import ConvertJob
 
 
@@ -77,7 +77,7 @@ class Convert(Stage):
         return {r: o for r, o in self.outputs(records).items() if r in wanted - records.keys()}
 
 
-def _make(part: Part, context: Context, records: Records, out: Path) -> Made:
+def _make(part: Part, context: Context, records: Records, out: Path) -> StageOutput:
     request = part.request
     with ExitStack() as stack:
         model_dir, *merged = (
@@ -89,7 +89,7 @@ def _make(part: Part, context: Context, records: Records, out: Path) -> Made:
             context.toolchain.convert(
                 ConvertJob(request, model_dir, part.calibration, out, scratch)
             )
-            return Made()
+            return StageOutput()
         digests = convert_checkpoint(
             model_dir,
             out,
@@ -99,4 +99,4 @@ def _make(part: Part, context: Context, records: Records, out: Path) -> Made:
             merge=merged,
             digests=True,
         )
-    return Made(digests=digests)
+    return StageOutput(digests=digests)

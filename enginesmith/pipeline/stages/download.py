@@ -14,7 +14,7 @@ from enginesmith.pipeline.stage import Inputs, Output, Produced, Records, Stage,
 from enginesmith.sources.files import SourceFiles
 from enginesmith.sources.source import Source
 from enginesmith.sources.uploaded import share_weights
-from enginesmith.store import Made
+from enginesmith.store import StageOutput
 
 
 def download_inputs(part: Part) -> Inputs:
@@ -72,21 +72,21 @@ def _fetch_weights(part: Part, context: Context, records: Records) -> bool:
     return bool(files.origin.downloaded)
 
 
-def _tokenizer(part: Part, context: Context, records: Records, out: Path) -> Made:
+def _tokenizer(part: Part, context: Context, records: Records, out: Path) -> StageOutput:
     _fetch_weights(part, context, records)  # here, so that the record's timing counts them
     small_files = SourceFiles(part.source, context.store).small_files()
     for name in part.tokenizer:
         shutil.copyfile(small_files / name, out / name)
-    return Made()
+    return StageOutput()
 
 
-def _licenses(context: Context, _records: Records, out: Path) -> Made:
+def _licenses(context: Context, _records: Records, out: Path) -> StageOutput:
     for path in context.plan.licenses:
         folder, _, name = path.rpartition("/")
         (out / folder).mkdir(parents=True, exist_ok=True)
         small_files = SourceFiles(context.plan.sources[folder], context.store).small_files()
         shutil.copyfile(small_files / name, out / path)
-    return Made()
+    return StageOutput()
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from enginesmith.pipeline.stages.lora import Lora
 from enginesmith.pipeline.stages.runtime import copy_logs, read_recording
 from enginesmith.pipeline.upgrades import same_but_for_upgrade
 from enginesmith.registry import Manifest
-from enginesmith.store import Made, Record, Store
+from enginesmith.store import Record, StageOutput, Store
 
 JUDGED_BEFORE = "These same files were judged before. --revalidate judges them again."
 
@@ -96,7 +96,7 @@ class Judge(Stage):
             for folder, record in parts.items()
         )
 
-    def _judge(self, context: Context, records: Records, out: Path) -> Made:
+    def _judge(self, context: Context, records: Records, out: Path) -> StageOutput:
         from enginesmith.gate.run import judge_recordings
 
         store, candidate = context.store, Candidate(self.plan, records)
@@ -110,7 +110,7 @@ class Judge(Stage):
                 copy_logs(folder, out / "logs")
             described = ("end_ids", "pad_id", "bos_id", "adds_bos")
             tokens = {name: getattr(job.tokens, name) for name in described}
-        made = Made(
+        made = StageOutput(
             meta={
                 "verdict": report.verdict,
                 "reason": report.reason(),

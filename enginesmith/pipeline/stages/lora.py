@@ -8,7 +8,7 @@ from enginesmith.lora import LORA_VERSION, convert_adapter
 from enginesmith.pipeline.context import Context
 from enginesmith.pipeline.folders import source_folder
 from enginesmith.pipeline.stage import Inputs, Output, Records, Stage, stage_key
-from enginesmith.store import Made
+from enginesmith.store import StageOutput
 from enginesmith.toolchains.estimates import GIB, Estimate
 
 
@@ -49,7 +49,7 @@ class Lora(Stage):
     def outputs(self, records: Records) -> dict[str, Output]:
         return {f"adapters/{self.adapter}": Output("adapter", self.key, self._pack, published=True)}
 
-    def _pack(self, context: Context, _: Records, out: Path) -> Made:
+    def _pack(self, context: Context, _: Records, out: Path) -> StageOutput:
         model = self.plan.model
         with ExitStack() as stack:
             convert_adapter(
@@ -59,4 +59,4 @@ class Lora(Stage):
                 dtype=model.request.dtype,
                 base=lambda: stack.enter_context(source_folder(model.source, context.store)),
             )
-        return Made()
+        return StageOutput()

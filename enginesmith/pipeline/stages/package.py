@@ -8,7 +8,7 @@ from enginesmith.pipeline.stage import Inputs, Output, Records, Stage, stage_key
 from enginesmith.pipeline.stages.build import engine_inputs
 from enginesmith.pipeline.stages.download import original_files
 from enginesmith.serving.trtllm_serve.config import write_folder
-from enginesmith.store import Made
+from enginesmith.store import StageOutput
 from enginesmith.store.disk import copy_and_digest
 from enginesmith.toolchains.engineless.toolchain import stage_for_serving
 
@@ -48,7 +48,7 @@ class Package(Stage):
     def is_forced(self, options: Options) -> bool:
         return options.rebuild
 
-    def _copy_weights(self, context: Context, records: Records, out: Path) -> Made:
+    def _copy_weights(self, context: Context, records: Records, out: Path) -> StageOutput:
         model = self.plan.model
         with (
             original_files(context, records, model.source) as source,
@@ -62,12 +62,12 @@ class Package(Stage):
                 if file.name in ("config.json", *model.source.weights)
                 or file.name.endswith(".index.json")
             }
-        return Made(digests=digests)
+        return StageOutput(digests=digests)
 
-    def _configure(self, context: Context, records: Records, out: Path) -> Made:
+    def _configure(self, context: Context, records: Records, out: Path) -> StageOutput:
         model, config = self.plan.model, self.plan.serving
         assert config is not None
         tokenizer = context.store.materialize(records["tokenizer"])
         engine = model.expected_engine
         write_folder(out, config, engine, model.target.gpu, tokenizer, model.request.model)
-        return Made(meta={"engine": engine.model_dump(mode="json")})
+        return StageOutput(meta={"engine": engine.model_dump(mode="json")})

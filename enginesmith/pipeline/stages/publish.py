@@ -18,7 +18,7 @@ from enginesmith.registry import Details, Manifest, Outcome
 from enginesmith.registry.manifest import TRITON_TEMPLATE_FOLDER
 from enginesmith.registry.signing.signer import Signer, configured_key
 from enginesmith.sources.locations import STORE_PREFIX
-from enginesmith.store import Made
+from enginesmith.store import StageOutput
 
 log = logging.getLogger(__name__)
 
@@ -121,11 +121,11 @@ def _new_release(context: Context, records: Records, signer: Signer | None) -> M
     _check_speed(context, benchmark)
     timings = stage_timings(records)
 
-    def render(out: Path) -> Made:
+    def render(out: Path) -> StageOutput:
         # The verdict may have been reached under another name.
         report = read_report(store, validation).model_copy(update={"title": plan.name})
         write_timed_report(report, records, out)
-        return Made()
+        return StageOutput()
 
     key = stage_key({"validation": validation.content, "timings": timings, "name": plan.name})
     parts[""] = store.produce("report", key, render, name=plan.name)[0]
@@ -134,7 +134,9 @@ def _new_release(context: Context, records: Records, signer: Signer | None) -> M
     if TRITON_TEMPLATE_FOLDER in records:
         parts[TRITON_TEMPLATE_FOLDER] = records[TRITON_TEMPLATE_FOLDER]
     if prompts := plan.model.calibration:  # `ship` needs them, and a release's readers do not
-        store.put("calibration", checkpoint_key(plan.model), None, Made(meta={"prompts": prompts}))
+        store.put(
+            "calibration", checkpoint_key(plan.model), None, StageOutput(meta={"prompts": prompts})
+        )
     engine = parts[plan.model.folder].meta
     details = Details(
         target=plan.target,

@@ -10,7 +10,7 @@ from enginesmith.pipeline.context import Context
 from enginesmith.pipeline.stage import Inputs, Output, Produced, Records, Stage, stage_key
 from enginesmith.registry.manifest import TRITON_TEMPLATE_FOLDER
 from enginesmith.runtimes import load_runtime
-from enginesmith.store import Made, Record, Store
+from enginesmith.store import Record, StageOutput, Store
 from enginesmith.toolchains.estimates import Estimate
 
 _RECORDING_FILE = "recording.json"
@@ -68,13 +68,13 @@ class RunRuntime(Stage):
             if not any(group.batches for group in groups.values()):
                 return Produced({}, ran=False)
 
-            def record(_context: Context, _records: Records, out: Path) -> Made:
+            def record(_context: Context, _records: Records, out: Path) -> StageOutput:
                 recording = record_answers(job, runtime, list(groups.values()))
                 (out / _RECORDING_FILE).write_text(recording.model_dump_json(), encoding="utf-8")
                 copy_logs(job.workdir, out)
                 answered = sum(answer.finish_reason != "error" for answer in recording.answers)
                 asked = sum(len(group.requests) for group in groups.values())
-                return Made(meta={"complete": answered == asked and not recording.failure})
+                return StageOutput(meta={"complete": answered == asked and not recording.failure})
 
             key = stage_key({"verdicts": sorted(groups)})
             # An error may have been the machine's fault, so that recording is never reused.
@@ -97,11 +97,11 @@ def copy_logs(source: Path, out: Path) -> None:
         shutil.copyfile(log, kept)
 
 
-def _write_repository(context: Context, records: Records, out: Path) -> Made:
+def _write_repository(context: Context, records: Records, out: Path) -> StageOutput:
     from enginesmith.serving.repository import write_template
 
     plan = context.plan
     with Candidate(plan, records).bundle(context.store) as bundle:
         draft_tokens = plan.model.request.draft_tokens
         write_template(bundle, plan.recipe.serving, out, draft_tokens=draft_tokens)
-    return Made()
+    return StageOutput()
