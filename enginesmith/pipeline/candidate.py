@@ -51,7 +51,9 @@ class Candidate:
         for name in self.plan.adapters:
             folder = f"adapters/{name}"
             digests[folder] = key_of([digests[folder], Lora(self.plan, name).key])
-        return digests | {"model": checkpoint_key(self.plan.model)}
+        original = checkpoint_key(self.plan.model)
+        shipped = digests.get("model")  # a release without an engine has its weights there
+        return digests | {"model": key_of([shipped, original]) if shipped else original}
 
     def key(self, inputs: Inputs) -> str:
         """Return the cache key of something that is made from these files and `inputs`."""
