@@ -60,7 +60,7 @@ def validate(
         str | None,
         _server_option(
             "An OpenAI-compatible server, such as http://localhost:8000/v1. Its key is read from "
-            "ENGINESMITH_API_KEY, or else OPENAI_API_KEY."
+            "ENGINESMITH_API_KEY."
         ),
     ] = None,
     served_model: Annotated[str | None, _server_option("Which model, if it has several.")] = None,
@@ -158,13 +158,13 @@ def _check_target(
 
 
 def _api_key() -> str | None:
-    for name in ("ENGINESMITH_API_KEY", "OPENAI_API_KEY"):
-        if key := os.environ.get(name, "").strip():
-            if not (key.isascii() and key.isprintable()):
-                raise InputError(f"{name} holds a character that HTTP cannot carry. Copy it again.")
-            register_secret(key)
-            return key
-    return None
+    name = "ENGINESMITH_API_KEY"  # never OPENAI_API_KEY, which is not meant for this server
+    if not (key := os.environ.get(name, "").strip()):
+        return None
+    if not (key.isascii() and key.isprintable()):
+        raise InputError(f"{name} holds a character that HTTP cannot carry. Copy it again.")
+    register_secret(key)
+    return key
 
 
 def _settings(**options: Any) -> "GateSettings":

@@ -1,6 +1,7 @@
 """Asks a server that speaks OpenAI's protocol, through OpenAI's own client."""
 
 import json
+import os
 import time
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -36,9 +37,11 @@ class OpenAIClient:
         use_proxy: bool = True,
     ) -> None:
         self._model, self._end_ids, self._api_key = model, set(end_ids), api_key
+        key = api_key or "none"  # else the client would send OPENAI_API_KEY to this server
         self._client = openai.OpenAI(
             base_url=url,
-            api_key=api_key or "none",  # else the client would send OPENAI_API_KEY to this server
+            api_key=key,
+            default_headers=_own_headers(key),
             max_retries=0,
             http_client=openai.DefaultHttpxClient(trust_env=use_proxy),
         )
@@ -109,6 +112,14 @@ class OpenAIClient:
             raise StageError(f"The server did not answer: {error.__cause__ or error}") from None
         except ValueError:
             raise Refusal("Its reply is not JSON.", 200) from None
+
+
+def _own_headers(api_key: str) -> dict[str, Any]:
+    """Return headers that cancel those which the client takes from OpenAI's own variables."""
+    lines = os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines()
+    names = [line.partition(":")[0].strip() for line in lines if ":" in line]
+    omitted = dict.fromkeys([*names, "OpenAI-Organization", "OpenAI-Project"], openai.Omit())
+    return {**omitted, "Authorization": f"Bearer {api_key}"}
 
 
 def log_probs_in(choice: Mapping[str, Any]) -> tuple[float | None, ...]:

@@ -91,7 +91,7 @@ class Request(Value):
     text: str | None = None
     """What a client would type to get `prompt_ids`. Runtimes that take text send this instead."""
     messages: tuple[Message, ...] = ()
-    """The chat that the model's template turns into `text`. Runtimes that take chat send this."""
+    """The chat that the template turns into `prompt_ids`. Runtimes that take chat send this."""
     max_new_tokens: int
     end_ids: tuple[int, ...] = ()
     """Any of these ends the answer. Empty: run to the length."""

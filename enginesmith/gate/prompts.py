@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import count, islice
 
 from jinja2 import TemplateError
@@ -68,7 +68,7 @@ class Prompt:
     text: str | None = None
     """Set only if the tokenizer turns it into exactly `ids`."""
     messages: tuple[Message, ...] = ()
-    """Set only if the chat template turns them into `text`."""
+    """Set only if the chat template turns them into `ids`."""
 
 
 class PromptWriter:
@@ -113,8 +113,12 @@ class PromptWriter:
             return None
         if not rendered:
             return None
-        prompt = self.plain(rendered)
-        return replace(prompt, messages=(question,)) if prompt == self.whole(rendered) else prompt
+        # As in transformers, a chat has only the special tokens that its template writes.
+        ids = tuple(self._tokenizer.encode(rendered, add_special_tokens=False, verbose=False))
+        if not 0 < len(ids) <= self._longest:
+            return self.plain(rendered)
+        typed = self.whole(rendered)
+        return Prompt(ids, typed.text if typed.ids == ids else None, (question,))
 
     def seeded(self, length: int) -> Prompt:
         """Draw a prompt of ordinary token ids, always the same for one length."""

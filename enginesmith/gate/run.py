@@ -196,6 +196,8 @@ def _report(
     if quantization := next((group.quantization for group in groups if group.quantization), None):
         notes.append(quantization.describe())
         precision = precision.unpacked() if quantization.loss else precision
+    if job.settings.max_kl_divergence and not Precision.of(engine).quantization:
+        notes.append("max_kl_divergence was not applied, since the weights are not quantized.")
     backend = None if job.bundle.has_engine else "pytorch backend"
     parts = [f"{engine.toolchain} {engine.version}", backend, engine.dtype, engine.quantization]
     return Report(

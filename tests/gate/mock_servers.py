@@ -205,7 +205,7 @@ def serving(mock):
             self._answer(lambda: mock.complete(body))
 
         def _answer(self, make):
-            given = self.headers["Authorization"]
+            given, mock.headers = self.headers["Authorization"], dict(self.headers)
             try:
                 if mock.key and given != f"Bearer {mock.key}":
                     status, reply = 401, {"error": {"message": f"Incorrect key: {given}"}}

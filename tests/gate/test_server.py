@@ -9,7 +9,10 @@ import pytest
 from typer.testing import CliRunner
 
 from enginesmith.cli.validate import app
+from enginesmith.engine.openai_client import Refusal
+from enginesmith.engine.runtime import Message, Request
 from enginesmith.errors import InputError, StageError
+from enginesmith.gate.server.dialect import find_context, negotiate
 from tests.gate import mock_servers as mocks
 from tests.support import llama_cpp
 from tests.support.llama_cpp import llama_server
@@ -54,7 +57,7 @@ class TestLlamaCpp:
     def test_a_healthy_server_passes_and_its_key_stays_out_of_the_report(
         self, files, tiny_model, tiny_adapters, monkeypatch
     ):
-        monkeypatch.setenv("OPENAI_API_KEY", KEY)
+        monkeypatch.setenv("ENGINESMITH_API_KEY", KEY)
         flags = ["--lora", files / "tone.gguf", "--api-key", KEY]
         with llama_server(files / "F16.gguf", *flags) as url:
             report = validate(url, tiny_model, "--adapter", f"tone={tiny_adapters['tone']}")
@@ -159,6 +162,36 @@ class TestOtherServers:
         with mocks.serving(mocks.Vllm(model, template=dated.replace("26 Jul", "3 Mar"))) as url:
             assert findings(validate(url, model)) == []
 
+    def test_a_chat_whose_template_writes_no_bos_may_get_one(self, tiny_model, tmp_path):
+        model = Path(shutil.copytree(tiny_model, tmp_path / "model"))
+        (model / "chat_template.jinja").write_text(CHAT_TEMPLATE.replace("{{ bos_token }}", ""))
+        mock = mocks.Vllm(model)
+        for mock.adds_bos_to_chat in (False, True):
+            with mocks.serving(mock) as url:
+                report = validate(url, model)
+            assert report["passed"]
+            assert any("such as BOS" in note for note in report["notes"]) == mock.adds_bos_to_chat
+
+    def test_text_that_no_tokenizer_can_read_is_not_a_pass(self, tmp_path):
+        class OnlyText(mocks.Plain):
+            def complete(self, body):
+                return {"choices": [{"text": "anything", "finish_reason": "length"}]}
+
+        model = write_model(tmp_path / "model", tokenizer=False)
+        with mocks.serving(OnlyText(model)) as url:
+            report = validate(url, model, "--max-kl-divergence", 0.1)
+        assert (report["verdict"], causes(report)) == ("could_not_run", ["no_tokens"])
+        assert any("max_kl_divergence was not applied" in note for note in report["notes"])
+
+    def test_what_is_meant_for_openai_is_not_sent(self, tiny_model, monkeypatch):
+        for name in ("OPENAI_API_KEY", "OPENAI_ADMIN_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID"):
+            monkeypatch.setenv(name, "private")
+        monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Team: private\nauthorization: private")
+        mock = mocks.Vllm(tiny_model, key=KEY)
+        with mocks.serving(mock) as url, pytest.raises(InputError, match="401"):
+            validate(url, tiny_model)
+        assert "private" not in str(mock.headers)
+
     def test_a_refused_key_is_not_repeated(self, tiny_model, monkeypatch):
         monkeypatch.setenv("ENGINESMITH_API_KEY", "short")
         with mocks.serving(mocks.Vllm(tiny_model, key=KEY)) as url:
@@ -201,3 +234,17 @@ def test_bad_input_is_refused_before_any_request(arguments, words):
         command += ["--model", str(FIXTURES / "models/llama-gqa")]
         with pytest.raises(InputError, match=words):
             CliRunner().invoke(app, command, catch_exceptions=False)
+
+
+@pytest.mark.parametrize(("status", "words"), [(429, "busy"), (503, "busy"), (500, "on a chat")])
+def test_a_failing_server_is_not_taken_for_one_with_fewer_features(status, words):
+    def send(*_):
+        raise Refusal("no", status)
+
+    messages = (Message(role="user", content="Hi"),)
+    chat = Request(id="probe", prompt_ids=(1,), messages=messages, max_new_tokens=1)
+    with pytest.raises(StageError, match=words):
+        negotiate(send, chat, "vLLM")
+    if words == "busy":
+        with pytest.raises(StageError, match=words):
+            find_context(send, lambda _: chat, {}, 256)

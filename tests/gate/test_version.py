@@ -8,7 +8,8 @@ from enginesmith import gate
 from enginesmith.gate.settings import JUDGE_VERSION
 
 DECIDING = ("judge/*.py", "reference/*.py", "diagnosis/*.py", "suite.py", "prompts.py")
-DIGESTS = {2: "6fad5dad53aaa022"}
+DECIDING += ("../serving/front/release.py",)  # how chats and stop strings are read is in no key
+DIGESTS = {2: "a6dc14ddbe2f1a73"}
 
 
 def code_lines(path):

@@ -1,14 +1,20 @@
 """The parts of the OpenAI front that need no server."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from enginesmith.engine.runtime import Bundle
+from enginesmith.gate.prompts import PromptWriter
+from enginesmith.model.tokens import load_tokens
 from enginesmith.serving.front.backend import ApiError
 from enginesmith.serving.front.choices import StopStrings
+from enginesmith.serving.front.release import Release
 from enginesmith.serving.front.requests import ChatBody, CompletionBody
+from tests.support.models import CHAT_TEMPLATE, write_tokenizer
 
 QUESTION = {"role": "user", "content": "Hi"}
 
@@ -100,3 +106,35 @@ def test_a_stop_string_is_found_wherever_the_pieces_split_it(pieces, stop):
 def test_only_what_may_begin_a_stop_string_is_held_back():
     stops = StopStrings(["END"])
     assert [stops.add(piece) for piece in ("the E", "N", "T")] == ["the ", "", "ENT"]
+
+
+def release_with(root, template):
+    bundle = Bundle(root)
+    bundle.tokenizer_dir.mkdir()
+    write_tokenizer(bundle.tokenizer_dir)
+    (bundle.tokenizer_dir / "chat_template.jinja").write_text(template)
+    backend = SimpleNamespace(vocab_size=260, max_input_len=99, max_seq_len=128)
+    return Release(bundle, backend), load_tokens(bundle.tokenizer_dir)
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("start", ["", "{{ bos_token }}"])
+def test_the_front_and_the_gate_read_a_chat_as_transformers_does(tmp_path, start):
+    release, tokens = release_with(tmp_path, CHAT_TEMPLATE.replace("{{ bos_token }}", start))
+    options = {"add_generation_prompt": True, "return_dict": True}
+    ids = tokens.tokenizer.apply_chat_template([QUESTION], **options)["input_ids"]
+    (generation,) = release.generations(chat(model="release"))
+    prompt = PromptWriter(tokens, 260, 99).chat("Hi")
+    assert list(generation.prompt_ids) == list(prompt.ids) == ids
+    assert prompt.messages
+    assert (prompt.text is not None) == (ids[0] == tokens.bos_id) == bool(start)
+
+
+@pytest.mark.integration
+def test_a_special_token_stops_an_answer_only_on_its_own(tmp_path):
+    release, _ = release_with(tmp_path, CHAT_TEMPLATE)
+    (generation,) = release.generations(chat(model="release", stop="</s>"))
+    assert list(generation.stop_token_ids) == [2]
+    with pytest.raises(ApiError, match="can never match") as refusal:
+        release.generations(chat(model="release", stop="</s>\n"))
+    assert (refusal.value.status, refusal.value.body["error"]["param"]) == (400, "stop")

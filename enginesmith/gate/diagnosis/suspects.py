@@ -66,10 +66,13 @@ def template_suspects(requests: Sequence[Request], tokens: Tokens) -> Iterator[S
     """Yield the chat templates that a server may use in place of the model's own."""
     chats = [request for request in requests if request.messages]
 
+    def text_of(chat: Request) -> str:
+        return chat.text or str(tokens.tokenizer.decode(chat.prompt_ids))
+
     def suspect(how: str, render: Callable[[str, str], str]) -> Suspect:
         prompts = {
             chat.prompt_ids: tuple(
-                tokens.tokenizer.encode(render(chat.text or "", chat.messages[-1].content))
+                tokens.tokenizer.encode(render(text_of(chat), chat.messages[-1].content))
             )
             for chat in chats
         }

@@ -90,6 +90,9 @@ def judge_group(
     ]
     if scored and worst(check.status for check in checks) == "passed":
         checks, found = _require_effect(group, checks, cases, scored, engine)
+    if not found and (unproven := [c.name for c in checks if c.status == "not_shown"]):
+        evidence = f"No token is known of the answers to: {', '.join(unproven)}."
+        found = finding("no_tokens", "Some answers had no token to judge.", evidence)
     checks += [
         Check(name=name, status="skipped", detail=why) for name, why in group.skipped.items()
     ]
@@ -149,6 +152,9 @@ def _check(
         detail = end_coverage(members[0].request.end_ids, reached)
         seen: Status = "passed" if reached else "skipped"
         return Check(name=name, status=seen, detail=detail, samples=samples)
+    if not failed and all(case.index is None for case in members):
+        detail = "no token could be judged"
+        return Check(name=name, status="not_shown", detail=detail, samples=samples)
     if not failed:
         answers = {case.request.id: case.answer for case in cases if case.answer}
         return Check(

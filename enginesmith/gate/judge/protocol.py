@@ -101,7 +101,8 @@ def _changed_prompt(request: Request, used: tuple[int, ...], vocabulary: Vocabul
         return finding("bos_doubled", f"The prompt's BOS token is {extra}.", evidence)
     if _is_other_template(request, used, vocabulary.tokens):
         sent = vocabulary.tokens.tokenizer.decode(used)
-        evidence = f"{request.id} should read {request.text!r:.200}, but was {sent!r:.200}."
+        wanted = request.text or vocabulary.tokens.tokenizer.decode(expected)
+        evidence = f"{request.id} should read {wanted!r:.200}, but was {sent!r:.200}."
         return finding("other_chat_template", "The chat was put in another template.", evidence)
     if used and used in (expected[: len(used)], expected[-len(used) :]):
         summary = f"The prompt was cut from {len(expected)} tokens to {len(used)}."

@@ -45,14 +45,16 @@ def negotiate(send: Send, probe: Request, software: str) -> Route:
     try:
         send(probe, fields)
     except Refusal as refusal:
+        _raise_if_busy(refusal)
+        if probe.messages and refusal.status == 500:  # it has the route, and the route is broken
+            raise StageError(f"The server fails on a chat: {refusal!s:.200}") from None
         raise refused_key(refusal) if refusal.status in (401, 403) else refusal from None
 
     def offer(more: Fields, is_useful: Callable[[Any], object] = bool) -> bool:
         try:
             taken = bool(is_useful(send(probe, fields | more)["choices"][0]))
         except Refusal as refusal:
-            if refusal.status in (429, 502, 503, 504):  # that says nothing about the field
-                raise StageError(f"The server is too busy to be checked: {refusal}") from None
+            _raise_if_busy(refusal)
             return False
         fields.update(more if taken else {})
         return taken
@@ -78,6 +80,13 @@ def find_context(send: Send, probe: Callable[[int], Request], fields: Fields, mo
         try:
             send(probe(most), fields)
             break
-        except Refusal:
+        except Refusal as refusal:
+            _raise_if_busy(refusal)
             most //= 2
     return most
+
+
+def _raise_if_busy(refusal: Refusal) -> None:
+    """Stop the check at a refusal that says nothing about the request."""
+    if refusal.status in (429, 502, 503, 504):
+        raise StageError(f"The server is too busy to be checked: {refusal}") from None

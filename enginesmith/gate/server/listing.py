@@ -56,7 +56,7 @@ def refused_key(refusal: Refusal) -> InputError:
     """Return the error for a server that wants another API key."""
     return InputError(
         f"The server refuses the request with status {refusal.status}: {refusal!s:.200}\n"
-        "Set ENGINESMITH_API_KEY or OPENAI_API_KEY to its key."
+        "Set ENGINESMITH_API_KEY to its key."
     )
 
 

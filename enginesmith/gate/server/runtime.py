@@ -66,6 +66,7 @@ class ServerRuntime(Runtime):
         self.notes: list[str] = []
         self._routes: dict[str, Route] = {}
         self._deadline = 0.0
+        self._saw_extra_bos = False
 
     def close(self) -> None:
         """Close the connections."""
@@ -127,6 +128,11 @@ class ServerRuntime(Runtime):
                 f"{in_text} of {len(answers)} answers came as text. Their tokens were worked out "
                 "from it, and judged as far as the text left no doubt."
             )
+        if self._saw_extra_bos:
+            self.notes.append(
+                "The server starts chats with one more token, such as BOS, than the model's "
+                "template writes. Those prompts were asked again as token ids."
+            )
         details = {"server": self.listing.software, "model": self.listing.model}
         return Recording(
             runtime=self.name,
@@ -149,7 +155,14 @@ class ServerRuntime(Runtime):
         # An engine's longest prompt can be far below its context, and no server lists that.
         fields = self._routes.get("text", self._routes.get("ids"))
         assert fields is not None
-        return find_context(self._probe, filling, fields.fields, min(wanted, stated or wanted))
+        most = min(wanted, stated or wanted)
+        context = find_context(self._probe, filling, fields.fields, most)
+        if context < most:
+            self.notes.append(
+                f"Not checked: requests of over {context:,} tokens, since the server refused a "
+                "longer one."
+            )
+        return context
 
     def _try(self, request: Request) -> Answer | None:
         try:
@@ -161,7 +174,9 @@ class ServerRuntime(Runtime):
     def _answer(self, request: Request) -> Answer:
         try:
             answer = self._ask(self._sendable(request))
-            if self._differs_by_date(request, answer.prompt_ids):
+            has_extra_bos = self._adds_bos_to_chat(request, answer)
+            self._saw_extra_bos |= has_extra_bos
+            if has_extra_bos or self._differs_by_date(request, answer.prompt_ids):
                 answer = self._ask(self._sendable(_as_ids(request)))
         except Refusal as refusal:
             return Answer(id=request.id, finish_reason="error", error=str(refusal))
@@ -251,8 +266,18 @@ class ServerRuntime(Runtime):
             return request
         if request.text is not None:
             return _as_ids(request)
-        text = self._tokens.tokenizer.decode(request.prompt_ids[self._tokens.adds_bos :])
+        has_bos = self._tokens.adds_bos and request.prompt_ids[0] == self._tokens.bos_id
+        text = self._tokens.tokenizer.decode(request.prompt_ids[has_bos:])
         return request.model_copy(update={"text": text})
+
+    def _adds_bos_to_chat(self, request: Request, answer: Answer) -> bool:
+        """Tell whether a chat with no BOS got the one that plain text gets, as in llama.cpp."""
+        ids, bos_id = request.prompt_ids, self._tokens.bos_id
+        if not (request.messages and self._tokens.adds_bos) or ids[0] == bos_id:
+            return False
+        if answer.prompt_ids:
+            return answer.prompt_ids == (bos_id, *ids)
+        return answer.prompt_tokens == len(ids) + 1
 
     def _differs_by_date(self, request: Request, used: tuple[int, ...]) -> bool:
         if not request.messages or used in ((), request.prompt_ids):

@@ -106,6 +106,11 @@ class Release:
             raise ApiError(message, "seed", code="unsupported_parameter")
         if body.stop and not self._tokenizer:
             raise ApiError("This model has no tokenizer. Use 'stop_token_ids'.", "stop")
+        for stop in body.stop:
+            inside = next((token for token in self._special_ids if token in stop), None)
+            if inside and stop not in self._special_ids:
+                message = f"{stop!r} can never match: {inside!r} is a special token. Give it alone."
+                raise ApiError(message, "stop")
         self._check_ids(body.stop_token_ids, "stop_token_ids")
 
     def _render(self, chat: list[dict[str, str]]) -> str:
@@ -125,7 +130,8 @@ class Release:
             raise ApiError("This model has no tokenizer. Send the prompt as token ids.", field)
         if len(prompt) > self._longest_token * self.backend.max_input_len:  # spares tokenizing it
             raise self._too_long(f"{len(prompt)} characters", field)
-        return encode(self._tokenizer, prompt, True)
+        # As in transformers, a chat has only the special tokens that its template writes.
+        return encode(self._tokenizer, prompt, field != "messages")
 
     def _check_ids(self, ids: list[int], field: str) -> None:
         size = self.backend.vocab_size
