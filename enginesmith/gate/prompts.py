@@ -1,13 +1,14 @@
 """The suite's own prompts, as text or, for a model without a tokenizer, as seeded ids."""
 
 import random
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count, islice
 
 from jinja2 import TemplateError
 
-from enginesmith.engine.runtime import Message
+from enginesmith.engine.runtime import Message, Request
 from enginesmith.model.tokens import Tokens
 
 # Open-ended on purpose: a small fault only shows where two tokens are nearly tied.
@@ -55,6 +56,7 @@ PASSAGES = (
 SEEDED_LENGTHS = (3, 5, 8, 11, 14, 17, 24)
 SEEDED_OPENING_LENGTHS = (4, 6, 7, 9, 10, 12, 13, 15)
 
+_DATE = re.compile(r"\d{1,2} [A-Z][a-z]+ \d{4}|\d{4}-\d\d-\d\d")
 _WHO = ("baker", "pilot", "heron", "tailor", "doctor", "fox", "painter", "miner")
 _WHERE = ("Oslo", "Lima", "Cairo", "Perth", "Kyoto", "Quebec", "Porto", "Delhi")
 _WHAT = ("lanterns", "maps", "apples", "clocks", "letters", "boats", "coins", "drums")
@@ -165,6 +167,14 @@ class PromptWriter:
         bos_id = self._tokens.bos_id
         starts = self._tokens.adds_bos or self._tokenizer is None
         return (bos_id,) if starts and bos_id is not None and bos_id < self._vocab_size else ()
+
+
+def differs_by_date(request: Request, used: tuple[int, ...], tokens: Tokens) -> bool:
+    """Tell whether a chat was read as asked, but for the day's date that its template writes."""
+    if not request.messages or used in ((), request.prompt_ids) or min(used) < 0:
+        return False
+    texts = [tokens.tokenizer.decode(ids) for ids in (used, request.prompt_ids)]
+    return bool(texts[0] != texts[1] and _DATE.sub("", texts[0]) == _DATE.sub("", texts[1]))
 
 
 def _records() -> Iterator[str]:

@@ -1,9 +1,12 @@
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
-from enginesmith.engine.runtime import Answer, Message, Request
+from enginesmith.engine.runtime import Answer, Message, Recording, Request
+from enginesmith.gate.judge.checks import judge_group
 from enginesmith.gate.judge.protocol import Vocabulary, continuation_of, protocol_error
+from enginesmith.gate.suite import Group
 from enginesmith.model.tokens import load_tokens
 
 HELLO = (75, 72, 79, 79, 82)
@@ -73,3 +76,14 @@ def test_another_chat_template_is_told_from_a_cut_prompt(vocabulary, sent, cause
     request = REQUEST.model_copy(update=chat | {"prompt_ids": tuple(encode(text))})
     answer = RIGHT.model_copy(update={"prompt_ids": tuple(encode(sent))})
     assert protocol_error(request, answer, vocabulary, takes_text=True).cause == cause
+
+
+def test_a_chat_that_was_answered_before_midnight_is_not_wrong(vocabulary):
+    encode = vocabulary.tokens.tokenizer.encode
+    asked, used = (tuple(encode(f"{day} Jul 2024 user: Why?")) for day in (27, 26))
+    messages = (Message(role="user", content="Why?"),)
+    request = REQUEST.model_copy(update={"prompt_ids": asked, "messages": messages})
+    recording = Recording(runtime="cpp", answers=[RIGHT.model_copy(update={"prompt_ids": used})])
+    engine = SimpleNamespace(vocabulary=vocabulary)
+    result = judge_group(Group("base", ((request,),)), recording, None, engine)
+    assert (result.verdict, result.finding.cause) == ("could_not_run", "date_changed")

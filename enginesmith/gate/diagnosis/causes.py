@@ -70,6 +70,7 @@ CAUSES = {
         "Give `validate` the checkpoint with --checkpoint, or remove `validate.max_kl_divergence`."
     ),
     "non_finite": "Build in bfloat16, or the model's own dtype, and check the weights for NaN.",
+    "date_changed": "Validate again, with the runtimes and the judge in one time zone.",
     "no_tokens": "Have the server return token ids, or validate against a model with a tokenizer.",
     "no_speculation": "Check that the server names the draft model and gets num_draft_tokens.",
     "library_mismatch": (

@@ -15,6 +15,7 @@ from enginesmith.gate.diagnosis.search import Diagnosis
 from enginesmith.gate.judge.protocol import continuation_of, log_probs_of, protocol_error
 from enginesmith.gate.judge.samples import coverage, end_coverage, prompt_text, token_texts
 from enginesmith.gate.judge.scored import EngineUnderTest, ScoredAnswers
+from enginesmith.gate.prompts import differs_by_date
 from enginesmith.gate.reference.model import ReferenceModel
 from enginesmith.gate.reference.scores import Continuation, Floats
 from enginesmith.gate.report import Check, Finding, GroupResult, Sample, Status, worst
@@ -61,6 +62,11 @@ def judge_group(
     for request in group.requests:
         if (answer := answers.get(request.id)) is None:
             cases.append(_Case(request, None, died))
+            continue
+        if differs_by_date(request, answer.prompt_ids, engine.vocabulary.tokens):
+            summary = "The date in the chat template changed before the answers were judged."
+            stale = finding("date_changed", summary, f"{request.id} was asked with another date.")
+            cases.append(_Case(request, None, stale))
             continue
         case = _Case(
             request, answer, protocol_error(request, answer, engine.vocabulary, takes_text)

@@ -1,7 +1,6 @@
 """The `openai` runtime of a server that someone else started."""
 
 import ipaddress
-import re
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +12,7 @@ from urllib.parse import urlsplit
 from enginesmith.engine.openai_client import OpenAIClient, Refusal
 from enginesmith.engine.runtime import Answer, Batch, Bundle, Recording, Request, Runtime
 from enginesmith.errors import InputError, StageError
-from enginesmith.gate.prompts import PromptWriter
+from enginesmith.gate.prompts import PromptWriter, differs_by_date
 from enginesmith.gate.server import llama_cpp
 from enginesmith.gate.server.dialect import Fields, Route, find_context, negotiate
 from enginesmith.gate.server.listing import LLAMA_CPP, SGLANG, TRTLLM, VLLM, read_listing
@@ -21,8 +20,6 @@ from enginesmith.gate.server.replies import has_thoughts, ids_in, read_reply
 from enginesmith.hashing import digest_file, key_of
 from enginesmith.model.tokens import Tokens
 
-# Chat templates hold the day's date, which each server writes for itself.
-_DATE = re.compile(r"\d{1,2} [A-Z][a-z]+ \d{4}|\d{4}-\d\d-\d\d")
 _SPARE_TOKENS = 8  # SGLang keeps a few of its context for itself
 
 
@@ -176,7 +173,7 @@ class ServerRuntime(Runtime):
             answer = self._ask(self._sendable(request))
             has_extra_bos = self._adds_bos_to_chat(request, answer)
             self._saw_extra_bos |= has_extra_bos
-            if has_extra_bos or self._differs_by_date(request, answer.prompt_ids):
+            if has_extra_bos or differs_by_date(request, answer.prompt_ids, self._tokens):
                 answer = self._ask(self._sendable(_as_ids(request)))
         except Refusal as refusal:
             return Answer(id=request.id, finish_reason="error", error=str(refusal))
@@ -278,12 +275,6 @@ class ServerRuntime(Runtime):
         if answer.prompt_ids:
             return answer.prompt_ids == (bos_id, *ids)
         return answer.prompt_tokens == len(ids) + 1
-
-    def _differs_by_date(self, request: Request, used: tuple[int, ...]) -> bool:
-        if not request.messages or used in ((), request.prompt_ids):
-            return False
-        texts = [self._tokens.tokenizer.decode(ids) for ids in (used, request.prompt_ids)]
-        return bool(texts[0] != texts[1] and _DATE.sub("", texts[0]) == _DATE.sub("", texts[1]))
 
 
 def _route_of(request: Request) -> str:
