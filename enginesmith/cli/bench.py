@@ -90,7 +90,7 @@ def bench(
     json: JsonOption = False,
 ) -> None:
     """Measure a fetched release's throughput and latency, in full batches or under load."""
-    from enginesmith.bench import run_benchmark
+    from enginesmith.bench.run import run_benchmark
     from enginesmith.engine.runtime import Bundle
     from enginesmith.prompts import read_prompts
     from enginesmith.registry.manifest import read_fetched

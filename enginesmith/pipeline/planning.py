@@ -103,7 +103,8 @@ class _Planner:
         has_tokenizer = any(name in model.tokenizer for name in VOCABULARY_FILES)
         self._check_gate(model, [*runtimes.values()], has_tokenizer)
         if recipe.benchmark:
-            from enginesmith.bench import benchmark_limits, check_benchmark
+            from enginesmith.bench.dataset import check_benchmark
+            from enginesmith.bench.run import benchmark_limits
 
             with checking():
                 check_benchmark(

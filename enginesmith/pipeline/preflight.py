@@ -5,8 +5,8 @@ from functools import partial
 from pathlib import Path
 
 from enginesmith import serving
-from enginesmith.bench import benchmark_limits
 from enginesmith.bench.dataset import encode_prompts
+from enginesmith.bench.run import benchmark_limits
 from enginesmith.checkpoint import check_tensors
 from enginesmith.errors import InputError
 from enginesmith.files import LFS_POINTER

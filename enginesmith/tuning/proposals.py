@@ -8,7 +8,7 @@ import math
 from statistics import fmean
 from typing import Any
 
-from enginesmith.bench import workload
+from enginesmith.bench.dataset import workload
 from enginesmith.bench.settings import BenchSettings
 from enginesmith.gpus import find_gpu
 from enginesmith.pipeline.plan import Plan

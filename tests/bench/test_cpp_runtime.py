@@ -2,7 +2,7 @@
 
 import pytest
 
-from enginesmith.bench import run_benchmark
+from enginesmith.bench.run import run_benchmark
 from enginesmith.bench.settings import BenchSettings
 from enginesmith.errors import StageError
 from enginesmith.registry import Registry

@@ -5,8 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from enginesmith.bench import check_benchmark
-from enginesmith.bench.dataset import make_dataset
+from enginesmith.bench.dataset import check_benchmark, make_dataset
 from enginesmith.bench.settings import BenchSettings
 from enginesmith.engine.info import Limits
 from enginesmith.errors import InputError

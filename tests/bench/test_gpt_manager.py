@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from enginesmith.bench import run_benchmark
+from enginesmith.bench.run import run_benchmark
 from enginesmith.bench.settings import BenchSettings
 from enginesmith.checkpoint.config import checkpoint_config
 from enginesmith.engine.runtime import Bundle

@@ -5,9 +5,9 @@ from itertools import pairwise
 import pytest
 from pydantic import ValidationError
 
-from enginesmith.bench import BenchResult, change, check_benchmark, check_speed, lead
+from enginesmith.bench import BenchResult, change, check_speed, lead
 from enginesmith.bench.compare import comparison, comparison_text
-from enginesmith.bench.dataset import encode_prompts
+from enginesmith.bench.dataset import check_benchmark, encode_prompts
 from enginesmith.bench.load import arrivals
 from enginesmith.bench.metrics import Timing, summarize
 from enginesmith.bench.noise import margin_percent

@@ -19,12 +19,13 @@ from tests.support.engines import build_bundle
 from tests.support.models import write_model
 
 GENERATION = Generation((5, 6, 7), 50)
+pytestmark = pytest.mark.integration
+
 OWNER = """
 import sys, time
 from pathlib import Path
 from enginesmith.toolchains.embedded.session import EngineSession
 
-pytestmark = pytest.mark.integration
 with EngineSession(Path(sys.argv[1]), Path(sys.argv[2]), compiled=False):
     print("torch" in sys.modules, flush=True)
     time.sleep(600)

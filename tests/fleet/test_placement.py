@@ -60,7 +60,7 @@ def test_run_parameters_change_adapters_and_the_version(tiny_model, tmp_path):
     write_recipe(tmp_path, tiny_model, toolchain=toolchain, adapters=adapters)
     changes = {"replaced": "org/new", "added": {"source": "org/added", "revision": "v2"}}
     recipe, shipped = find_builds("tiny", str(tmp_path), open_store(), changes, "1.2.1")[0]
-    assert recipe.toolchain.model_dump() == toolchain | {"version": "1.2.1"}
+    assert recipe.toolchain.model_dump(exclude_none=True) == toolchain | {"version": "1.2.1"}
     assert {
         name: (a.source, a.revision) for name, a in (recipe.adapters | shipped.add).items()
     } == {

@@ -17,7 +17,7 @@ def plan(tmp_path, home, capsys):
     def plan(as_json=True, **keys):
         path = tmp_path / "recipe.yaml"
         path.write_text(json.dumps({"name": "a", "model": LLAMA, "toolchain": A100} | keys))
-        plan_command(path, None, as_json)
+        plan_command(path, as_json=as_json)
         printed = capsys.readouterr().out
         return json.loads(printed) if as_json else printed
 

@@ -13,7 +13,7 @@ import openai
 import pytest
 
 from enginesmith import fetch
-from enginesmith.bench import run_benchmark
+from enginesmith.bench.run import run_benchmark
 from enginesmith.bench.settings import BenchSettings
 from enginesmith.cli.comparison import behaviour_text, compare_behaviour
 from enginesmith.doctor.release import examine_release

@@ -22,7 +22,7 @@ def considered(recipe, budget=6):
     """By name, each candidate of a run whose builds all fail at once."""
 
     def build(requests):
-        return [request.failed(StageError("no GPU")) for request in requests]
+        return [request.failed(StageError("no GPU"), None) for request in requests]
 
     tuning = tune(load_variants(recipe), open_store(), Options(), budget, build)
     assert tuning.failure.message == "No candidate could be measured. no GPU"

@@ -53,7 +53,7 @@ class Benchmark(Stage):
         return "benchmark" not in records and not blocked
 
     def _measure(self, context: Context, records: Records, _: Path) -> StageOutput:
-        from enginesmith.bench import run_benchmark
+        from enginesmith.bench.run import run_benchmark
 
         store, serving = context.store, self.plan.recipe.serving if self.plan.serving else None
         context.toolchain.measure(self.plan.ranks, to_build=False)
