@@ -38,8 +38,14 @@ class _ToRunLog(logging.Handler):
 _HANDLER = _ToRunLog()
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """Side by side, Prefect would warn at every stage that a timeout cannot interrupt a thread."""
+    return "Timeouts in worker threads" not in record.getMessage()
+
+
 def forward_logs() -> None:
     """Send the library's log lines to whichever Prefect run they are written in."""
+    logging.getLogger("prefect.task_runs").addFilter(_is_news)
     library = logging.getLogger("enginesmith")
     library.addHandler(_HANDLER)
     library.setLevel(logging.INFO)
