@@ -105,7 +105,7 @@ def test_fetch_from_s3_imports_only_the_plain_install(minio_location, tmp_path):
     environment = {"ENGINESMITH_STORE": minio_location, "PYTHONPROFILEIMPORTTIME": "1"}
     result = enginesmith("fetch", "llama", tmp_path / "dest", env=environment)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert "botocore" in imported
+    assert "obstore" in imported
     assert not imported & {"torch", "prefect", "numpy", "transformers", "jinja2", "psutil"}
 
 
