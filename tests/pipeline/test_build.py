@@ -176,9 +176,13 @@ def test_only_a_passing_fault_is_retried(tiny_model, tmp_path, monkeypatch):
 
 
 def test_a_stage_that_overruns_fails_with_its_name_and_its_log(tiny_model, tmp_path, monkeypatch):
+    def slow(*_, **__):
+        for _ in range(600):  # pytest holds the alarm signal, so one long sleep would not be cut
+            time.sleep(0.1)
+
     needs = Estimate(disk_bytes=0, memory_bytes=0, timeout_seconds=1, gpus=0)
     monkeypatch.setattr(Convert, "resources", needs)
-    monkeypatch.setattr(f"{Convert.__module__}.convert_checkpoint", lambda *_, **__: time.sleep(60))
+    monkeypatch.setattr(f"{Convert.__module__}.convert_checkpoint", slow)
     summary = attempt_build(write_recipe(tmp_path, tiny_model)).summary
     assert summary.failure.headline == "The stage 'convert' did not finish in 1 s."
     assert list(summary.states.values())[:3] == ["ran", "failed", "skipped"]

@@ -307,7 +307,7 @@ def test_what_a_runtime_lacks_is_recorded(
 
 
 def test_the_pytorch_backend_is_advisory_and_only_in_1_x():
-    assert list(offered_runtimes(toolchain(OLD).target)) == [*ENGINE_RUNTIMES, "triton"]
+    assert list(offered_runtimes(toolchain(OLD).target)) == [*ENGINE_RUNTIMES, "triton", "openai"]
     backend = load_runtime("pytorch", toolchain(NEW).target)
     assert (backend.advisory, backend.executes_engine) == (True, False)
 
