@@ -27,7 +27,7 @@ from enginesmith.values import Value
 from tests.support.environment import SAFE_ENVIRONMENT
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SEED = 1110  # first used after the rules of judge version 2 were frozen
+SEED = 2612  # first used after the rules of judge version 3 were frozen
 
 
 class Outcome(Value):

@@ -194,6 +194,11 @@ class RuntimeReport(Value):
         return "could_not_run" if "could_not_run" in statuses else "passed"
 
     @property
+    def tokens(self) -> int:
+        """How many of its tokens were judged."""
+        return sum(group.measurement.tokens for group in self.groups if group.measurement)
+
+    @property
     def has_log_probs(self) -> bool | None:
         """Whether its log-probabilities were judged too. None if it answered nothing."""
         measured = [group.measurement for group in self.groups if group.measurement]

@@ -28,6 +28,7 @@ __all__ = ["GateJob", "judge_recordings", "pending_groups", "record_answers", "r
 logger = logging.getLogger(__name__)
 
 _LOG_LINES = 60
+_FEW_TOKENS = 8
 
 
 def run_gate(job: GateJob, verdicts: VerdictCache | None = None) -> Report:
@@ -186,7 +187,14 @@ def _report(
     if not any(each.executes_engine and not each.advisory for each in runtimes.values()):
         notes.append("None of these runtimes executes the built engine. A release needs one: cpp.")
         verdict = worst([verdict, "could_not_run"]) if job.for_release else verdict
-    if tokens_only := [name for name, each in runtimes.items() if each.has_log_probs is False]:
+    few = {name: n for name, each in runtimes.items() if 0 < (n := each.tokens) < _FEW_TOKENS}
+    if few and verdict == "passed":
+        counts = ", ".join(f"{count} in {name}" for name, count in few.items())
+        notes.append(
+            f"Very few tokens were judged ({counts}), so this pass proves little. Prompts get no "
+            "chat template, and a chat model may end at once. Add prompts, or the standard suite."
+        )
+    elif tokens_only := [name for name, each in runtimes.items() if each.has_log_probs is False]:
         notes.append(
             f"Judged by tokens alone, without log-probabilities: {', '.join(tokens_only)}. "
             "The smallest faults can pass that way, and a faulty block cannot be located."

@@ -14,7 +14,7 @@ from enginesmith.values import LONGEST_WAIT_SECONDS, BatchSize, Count, OneOrMore
 
 # Part of every verdict's key. Raise it with any change to the suite or the rules:
 # tests/gate/test_version.py fails until you do.
-JUDGE_VERSION = 2
+JUDGE_VERSION = 3
 
 
 class GateSettings(Section):

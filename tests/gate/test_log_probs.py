@@ -5,9 +5,16 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from enginesmith.engine.runtime import Request
+from enginesmith.gate.diagnosis.location import Alignments
+from enginesmith.gate.judge.checks import judge_group
+from enginesmith.gate.judge.protocol import Vocabulary
+from enginesmith.gate.judge.scored import EngineUnderTest
 from enginesmith.gate.reference.model import ReferenceModel
-from enginesmith.gate.reference.scores import Continuation
+from enginesmith.gate.reference.scores import Continuation, Precision
 from enginesmith.gate.render import write_report
+from enginesmith.gate.suite import Group
+from enginesmith.model.tokens import load_tokens
 from tests.drills import faults
 from tests.drills.faults import Faulty
 from tests.gate.support import Gate, Native, causes, describe_engine, eager, faulty, uncompiled
@@ -15,6 +22,7 @@ from tests.support.models import write_adapter, write_model
 
 pytestmark = pytest.mark.integration
 
+BLOCKS = ("attention", "mlp")
 FEW = {"suite": "none", "prompts": ["Is the sky blue?", "Tell me", [1, 17, 42], "Zürich, 1850:"]}
 
 
@@ -137,3 +145,58 @@ def test_the_same_answers_from_two_runtimes_cost_no_second_sweep(gate, monkeypat
     alone = len(begun)
     gate(eager(), eager("cpp"), settings=FEW)
     assert len(begun) == 2 * alone
+
+
+def test_runtimes_whose_log_probabilities_differ_share_the_way_forward(gate, monkeypatch):
+    from enginesmith.gate.reference.layers import LayeredModel
+
+    asked, find = [], LayeredModel.sensitivities
+    monkeypatch.setattr(LayeredModel, "sensitivities", lambda *all: asked.append(1) or find(*all))
+    nudged = eager("cpp", lambda _, a: {"log_probs": tuple(x - 1e-4 for x in a.log_probs)})
+    assert gate(eager(), nudged, settings=FEW).passed
+    assert len(asked) == len(gate.job.adapters)
+
+
+@pytest.mark.parametrize("fault", ["swapped", "doubled", "lost"])
+def test_a_large_fault_is_located_where_the_slopes_point_elsewhere(
+    deep_model, tmp_path, monkeypatch, fault
+):
+    def damage(model):
+        mlp = model.model.layers[3].mlp
+        if fault == "swapped":
+            mlp.gate_proj, mlp.up_proj = mlp.up_proj, mlp.gate_proj
+        else:
+            mlp.down_proj.weight.mul_(2 if fault == "doubled" else 0)
+
+    misled = {(layer, block): 9.0 * (layer == 0) for layer in range(4) for block in BLOCKS}
+    monkeypatch.setattr(Alignments, "of_blocks", lambda _: misled)
+    runtime = Native(deep_model, "float32", damage, log_probs=True)
+    report = Gate(describe_engine(tmp_path, deep_model), deep_model, tmp_path)(runtime)
+    (found,) = report.runtimes["native"].findings
+    assert (found.cause, found.layer, found.block) == ("wrong_block", 3, "mlp")
+
+
+def test_a_fault_that_tips_an_answer_into_its_end_is_not_taken_for_an_early_stop(
+    deep_model, tmp_path
+):
+    runtime = Native(deep_model, "float32", weakened("2.mlp.down_proj", factor=0.9), log_probs=True)
+    reference = ReferenceModel(deep_model, {})
+    requests, ends = [], 0
+    for number in range(20):  # each ends at its first wrong token, or before it
+        request = Request(id=f"own/{number}", prompt_ids=(1, 20 + number), max_new_tokens=24)
+        (answer,) = runtime.run(None, [[request]]).answers
+        (score,) = reference.score([Continuation(None, request.prompt_ids, answer.output_ids)])
+        wrong = [answer.output_ids[at] for at in np.flatnonzero(score.regrets)]
+        requests.append(request.model_copy(update={"end_ids": tuple(wrong[:1])}))
+        ends += bool(wrong)
+    assert ends
+    group = Group("base", tuple((request,) for request in requests))
+    engine = EngineUnderTest(Vocabulary(load_tokens(deep_model), 260), Precision("float16"))
+    found = judge_group(group, runtime.run(None, group.batches), reference, engine).finding
+    assert (found.cause, found.layer, found.block) == ("wrong_block", 2, "mlp")
+
+
+def test_a_pass_on_a_handful_of_tokens_says_how_little_it_proves(gate):
+    report = gate(eager(), settings=FEW | {"max_new_tokens": 1}, adapters={})
+    assert report.passed
+    assert "Very few tokens were judged (4 in python)" in report.notes[0]

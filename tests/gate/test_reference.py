@@ -98,7 +98,7 @@ def test_other_families_run_layer_by_layer_as_they_do_whole(kind, tmp_path):
     reference, answer = ReferenceModel(tmp_path, {}), Continuation(None, (*range(1, 9),), (30, 31))
     expected = whole(torch.tensor([[*range(1, 9), 30]])).logits[0, 7:]
     assert torch.allclose(reference.logits([answer])[0], expected, atol=1e-4)
-    assert {name for _, name in reference.sensitivities({answer: np.ones(2)})} >= {
+    assert {name for _, name in reference.sensitivities({answer: np.ones(2)})[0]} >= {
         "attention",
         "mlp",
     }
@@ -111,8 +111,24 @@ def test_a_sensitivity_is_the_slope_of_the_log_probabilities(reference):
         (score,) = reference.score([answer], Fault(block=(1, "mlp"), block_scale=scale))
         return score.log_probs @ weights
 
-    slopes = reference.sensitivities({answer: weights})
+    (slopes,) = reference.sensitivities({answer: weights})
     assert slopes[1, "mlp"].sum() == pytest.approx((total(1.05) - total(0.95)) / 0.1, rel=0.02)
+
+
+def test_sums_that_are_asked_for_together_get_the_slopes_that_each_gets_alone(
+    tiny_model, tiny_adapters
+):
+    shared, first, second = (Continuation("tone", (5, 7), (30, 31, id_)) for id_ in (32, 33, 34))
+    sums = [
+        {shared: np.array([1, -2, 3.0]), first: np.array([2, 1, 1.0])},
+        {second: np.array([-1, 1, 4.0]), shared: np.array([5, 0, 1.0])},
+    ]
+    together = ReferenceModel(tiny_model, tiny_adapters).sensitivities(*sums)
+    for weights, found in zip(sums, together, strict=True):
+        (alone,) = ReferenceModel(tiny_model, tiny_adapters).sensitivities(weights)
+        assert found.keys() == alone.keys()
+        for part, slopes in alone.items():
+            assert np.sort(found[part]) == pytest.approx(np.sort(slopes), abs=1e-3)
 
 
 def test_many_passes_widen_each_layer_once(reference, monkeypatch):

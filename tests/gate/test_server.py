@@ -98,6 +98,13 @@ class TestLlamaCpp:
         floors = [groups(each)["base"]["measurement"]["noise_floor"] for each in (loose, tight)]
         assert floors[0] > 5 * floors[1]
 
+    def test_a_4_bit_cache_is_told_apart_although_heads_are_rotated_first(self, tmp_path):
+        heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 64}
+        model = write_model(tmp_path / "model", hidden_size=128, **heads)
+        file = llama_cpp.write_gguf(tmp_path / "F16.gguf", model)
+        with llama_server(file, "-ctk", "q4_0", "-ctv", "q4_0", "-fa", "on") as url:
+            assert causes(validate(url, model)) == ["kv_cache_quantized"]
+
     def test_a_lost_block_is_located_at_4_bits(self, files, tiny_model, tmp_path):
         name, config = "model.layers.1.mlp.down_proj.weight", tiny_model / "config.json"
         weight = llama_cpp.read_weights(tiny_model / "model.safetensors")[name]

@@ -2,7 +2,7 @@
 
 Every part of a model leaves its own pattern when it goes wrong. One pass back through the
 reference ranks all the parts. The best few are then really weakened, and one is named only if its
-pattern is clearly the runtime's.
+pattern is clearly the runtime's. Failing that, large faults are tried in every block.
 """
 
 from collections.abc import Iterator
@@ -23,6 +23,16 @@ _ABOVE_CHANCE, _ABOVE_NEXT = 4.7, 1.5
 _LEAST_CORRELATION = 0.33
 # Answers that have nothing to do with the model's resemble many faults a little.
 _LEAST_IF_UNRELATED = 0.5
+_SAMPLE_TOKENS, _LARGE_CANDIDATES = 20, 3
+_CACHES = (
+    Fault(kv_cache="FP8"),
+    Fault(kv_cache="4-bit"),
+    Fault(kv_cache="4-bit", kv_rotation="halves"),
+    Fault(kv_cache="4-bit", kv_rotation="pairs"),
+)
+# An engine's own noise flips some of a cache's roundings, so the two patterns agree only in part.
+# But there are few caches to try, and each also predicts the size of the errors.
+_CACHE_ABOVE_CHANCE, _CACHE_SIZE_RATIO = 3.5, 1.5
 
 
 class Alignments:
@@ -31,9 +41,11 @@ class Alignments:
     The unit is a standard deviation of chance. A part that is too weak, or lost, scores below 0.
     """
 
-    def __init__(self, scored: ScoredAnswers, log_probs: LogProbs) -> None:
-        weights = zip(scored.continuations, log_probs.weights(scored.scores), strict=True)
-        self._slopes = scored.reference.sensitivities(dict(weights))
+    def __init__(
+        self,
+        scored: ScoredAnswers,
+    ) -> None:
+        (self._slopes,) = scored.reference.sensitivities(scored.error_weights())
 
     def of_blocks(self) -> dict[tuple[int, str], float]:
         """Return the score of every part of the base model, by its layer's number and name."""
@@ -66,26 +78,59 @@ def locate(scored: ScoredAnswers, log_probs: LogProbs, alignments: Alignments) -
     error = len(pattern) ** -0.5
     least = _LEAST_IF_UNRELATED if log_probs.are_unrelated(exact) else _LEAST_CORRELATION
     correlations: dict[Fault, float] = {}
-    for faults in _waves(alignments.of_blocks()):
+    for faults in _waves(scored, log_probs, alignments.of_blocks()):
         found = scored.reference.score_each([(scored.continuations, f, None) for f in faults])
-        for fault, scores in zip(faults, found, strict=True):
-            correlations[fault] = _cosine(pattern, log_probs.trace(scores, exact))
+        traces = {f: log_probs.trace(each, exact) for f, each in zip(faults, found, strict=True)}
+        correlations |= {fault: _cosine(pattern, trace) for fault, trace in traces.items()}
         best = max(correlations, key=correlations.__getitem__)
         rival = max([0, *(c for fault, c in correlations.items() if _place(fault) != _place(best))])
-        if correlations[best] >= max(least, _ABOVE_CHANCE * error, rival + _ABOVE_NEXT * error):
+        needed = max(least, _ABOVE_CHANCE * error, rival + _ABOVE_NEXT * error)
+        if best.kv_cache and best in traces and _are_alike_in_size(pattern, traces[best]):
+            needed = max(_CACHE_ABOVE_CHANCE * error, rival + error)
+        if correlations[best] >= needed:
             return _finding(best, correlations[best], rival)
     return None
 
 
-def _waves(scores: dict[tuple[int, str], float]) -> Iterator[list[Fault]]:
-    """Yield the parts that rank best, then MLPs with swapped halves, then the KV cache."""
+def _waves(
+    scored: ScoredAnswers, log_probs: LogProbs, scores: dict[tuple[int, str], float]
+) -> Iterator[list[Fault]]:
+    """Yield the parts that rank best, swapped MLPs, the KV cache, and then large faults."""
     ranked = sorted(scores, key=lambda part: -abs(scores[part]))
     close = [part for part in ranked if abs(scores[part]) >= 0.55 * abs(scores[ranked[0]])]
     if chosen := ranked[: min(max(2, len(close)), _CANDIDATES)]:
         yield [Fault(block=part, block_scale=0.5 if scores[part] < 0 else 1.5) for part in chosen]
         weak = [number for number, name in ranked if name == "mlp" and scores[number, name] < 0]
         yield [Fault(swapped_mlp=number) for number in weak[:2]]
-    yield [Fault(kv_cache="FP8"), Fault(kv_cache="4-bit")]
+    yield list(_CACHES)
+    if not scored.within_limits:
+        yield _likeliest_large_faults(scored, log_probs, [p for p in scores if p[1] != "query"])
+
+
+def _likeliest_large_faults(
+    scored: ScoredAnswers, log_probs: LogProbs, blocks: list[tuple[int, str]]
+) -> list[Fault]:
+    """Try every block lost, doubled and swapped on a few tokens: slopes do not reach that far."""
+    faults = [Fault(block=block, block_scale=scale) for block in blocks for scale in (0, 2)]
+    faults += [Fault(swapped_mlp=number) for number, name in blocks if name == "mlp"]
+    heads = {index: each.head(_SAMPLE_TOKENS) for index, each in enumerate(scored.continuations)}
+
+    def telling_share(index: int) -> float:
+        errors = log_probs.errors({index: scored.scores[index].head(_SAMPLE_TOKENS)})
+        return len(errors) / (len(heads[index].prompt_ids) + _SAMPLE_TOKENS)
+
+    index = max(heads, key=telling_share)
+    found = scored.reference.score_each([([heads[index]], fault, None) for fault in faults])
+    misfits = {
+        fault: np.abs(np.nan_to_num(log_probs.errors({index: score}), nan=np.inf)).sum()
+        for fault, (score,) in zip(faults, found, strict=True)
+    }
+    return sorted(faults, key=misfits.__getitem__)[:_LARGE_CANDIDATES]
+
+
+def _are_alike_in_size(pattern: Floats, trace: Floats) -> bool:
+    first, second = np.linalg.norm(pattern), np.linalg.norm(trace)
+    return bool(max(first, second) <= _CACHE_SIZE_RATIO * min(first, second))
 
 
 def _place(fault: Fault) -> tuple[int, str] | None:

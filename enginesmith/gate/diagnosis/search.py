@@ -44,7 +44,11 @@ class Diagnosis:
 
     def explain(self) -> Finding:
         """Return the cause of answers that are outside the limits."""
-        if found := _stop_fault(self._scored) or self._search(self._every_wave()) or self._locate():
+        stop = _stop_fault(self._scored)
+        # A fault that moves every log-probability can also tip a near-tie towards the end id.
+        if stop and not (self._judge.log_probs and self._judge.is_unusual(self._scored.scores)):
+            return stop
+        if found := self._search(self._every_wave()) or self._locate() or stop:
             return found
         found = finding(
             "unexplained",
@@ -74,8 +78,7 @@ class Diagnosis:
 
     @cached_property
     def _alignments(self) -> Alignments:
-        assert self._judge.log_probs
-        return Alignments(self._scored, self._judge.log_probs)
+        return Alignments(self._scored)
 
     def _locate(self) -> Finding | None:
         if not (self._can_align and self._judge.log_probs) or self._shapes:

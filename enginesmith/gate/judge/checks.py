@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import median
 from typing import Any
@@ -54,30 +54,7 @@ def judge_group(
     diagnose: bool = True,
 ) -> GroupResult:
     """Judge one group's answers. Without `diagnose` no suspects are tried."""
-    answers = {answer.id: answer for answer in recording.answers}
-    died = explain_failure(recording.failure or "it left a request unanswered", recording.log)
-    cases: list[_Case] = []
-    continuations: list[Continuation] = []
-    log_probs: list[Floats] = []
-    for request in group.requests:
-        if (answer := answers.get(request.id)) is None:
-            cases.append(_Case(request, None, died))
-            continue
-        if differs_by_date(request, answer.prompt_ids, engine.vocabulary.tokens):
-            summary = "The date in the chat template changed before the answers were judged."
-            stale = finding("date_changed", summary, f"{request.id} was asked with another date.")
-            cases.append(_Case(request, None, stale))
-            continue
-        case = _Case(
-            request, answer, protocol_error(request, answer, engine.vocabulary, takes_text)
-        )
-        if continuation := continuation_of(request, answer, engine.vocabulary):
-            case.index = len(continuations)
-            continuations.append(continuation)
-            log_probs.append(log_probs_of(answer, continuation))
-        cases.append(case)
-
-    scored = ScoredAnswers(continuations, log_probs, reference, engine) if continuations else None
+    cases, scored = _read_answers(group, recording, reference, engine, takes_text)
     problems = sorted((case for case in cases if case.problem), key=lambda c: c.could_not_run)
     found = problems[0].problem if problems else None
     tokens_wrong = scored is not None and not scored.within_limits
@@ -113,6 +90,16 @@ def judge_group(
     )
 
 
+def align_together(
+    group_answers: Iterable[tuple[Group, Recording]],
+    reference: ReferenceModel,
+    engine: EngineUnderTest,
+) -> None:
+    """Do at once the pass back through the reference that each runtime's adapter check needs."""
+    read = (_read_answers(*each, reference, engine)[1] for each in group_answers)
+    reference.sensitivities(*(s.error_weights() for s in read if s and s.judge.log_probs))
+
+
 def with_failed_exit(result: GroupResult, recording: Recording) -> GroupResult:
     """Add a failed check for a runtime that answered every request, then crashed or hung."""
     found = explain_failure(str(recording.failure), recording.log)
@@ -128,6 +115,41 @@ def not_judged(group: Group, found: Finding) -> GroupResult:
     )
     checks = [Check(name=name, status="could_not_run", detail=found.summary) for name in names]
     return GroupResult(name=group.name, checks=tuple(checks), finding=found)
+
+
+def _read_answers(
+    group: Group,
+    recording: Recording,
+    reference: ReferenceModel,
+    engine: EngineUnderTest,
+    takes_text: bool = False,
+) -> tuple[list[_Case], ScoredAnswers | None]:
+    """Match each request with its answer, and score those that have tokens."""
+    answers = {answer.id: answer for answer in recording.answers}
+    died = explain_failure(recording.failure or "it left a request unanswered", recording.log)
+    cases: list[_Case] = []
+    continuations: list[Continuation] = []
+    log_probs: list[Floats] = []
+    for request in group.requests:
+        if (answer := answers.get(request.id)) is None:
+            cases.append(_Case(request, None, died))
+            continue
+        if differs_by_date(request, answer.prompt_ids, engine.vocabulary.tokens):
+            summary = "The date in the chat template changed before the answers were judged."
+            stale = finding("date_changed", summary, f"{request.id} was asked with another date.")
+            cases.append(_Case(request, None, stale))
+            continue
+        case = _Case(
+            request, answer, protocol_error(request, answer, engine.vocabulary, takes_text)
+        )
+        if continuation := continuation_of(request, answer, engine.vocabulary):
+            case.index = len(continuations)
+            continuations.append(continuation)
+            log_probs.append(log_probs_of(answer, continuation))
+        cases.append(case)
+    if not continuations:
+        return cases, None
+    return cases, ScoredAnswers(continuations, log_probs, reference, engine)
 
 
 def _wrong_answers(scored: ScoredAnswers) -> Marks:

@@ -11,7 +11,7 @@ from enginesmith.errors import EnginesmithError
 from enginesmith.gate import suite
 from enginesmith.gate.diagnosis.causes import finding
 from enginesmith.gate.job import GateJob
-from enginesmith.gate.judge.checks import judge_group, not_judged, with_failed_exit
+from enginesmith.gate.judge.checks import align_together, judge_group, not_judged, with_failed_exit
 from enginesmith.gate.judge.protocol import Vocabulary
 from enginesmith.gate.judge.quantization import QuantizedEngine
 from enginesmith.gate.judge.samples import token_texts
@@ -69,6 +69,7 @@ class Comparator:
         work = [
             (runtime, group) for runtime in self._job.runtimes for group in pending[runtime.name]
         ]
+        unaligned = set(map(suite.adapter_check, self._job.adapters))
         try:
             for runtime, group in work:
                 logger.info("Judging %s: %s", runtime.name, group.name)
@@ -77,15 +78,23 @@ class Comparator:
                     result = self._quantized.judge(group, self._reference)
                     known[group.name] = self._with_other_original(result, group)
                     continue
-                tokens = self._job.tokens
-                recording = with_recovered_ids(recording, group.requests, self._reference, tokens)
+                recording = self._with_ids(recording, group)
+                diagnose = not _already_explained(group, known)
+                if diagnose and group.name in unaligned:
+                    unaligned.remove(group.name)
+                    alike = [
+                        (same, self._with_ids(recordings[other.name], same))
+                        for other, same in work
+                        if same.name == group.name and group.name not in results[other.name]
+                    ]
+                    align_together(alike, self._reference, self.engine)
                 result = judge_group(
                     group,
                     recording,
                     self._reference,
                     self.engine,
                     takes_text=runtime.takes_text,
-                    diagnose=not _already_explained(group, known),
+                    diagnose=diagnose,
                 )
                 result = self._with_other_original(result, group)
                 asked = sum(len(each.requests) for each in pending[runtime.name])
@@ -101,6 +110,9 @@ class Comparator:
                 results[runtime.name].setdefault(group.name, not_judged(group, found))
         finally:
             self._reference.release()
+
+    def _with_ids(self, recording: Recording, group: Group) -> Recording:
+        return with_recovered_ids(recording, group.requests, self._reference, self._job.tokens)
 
     def _with_other_original(self, result: GroupResult, group: Group) -> GroupResult:
         """Blame the original where it is known not to be what the engine was built from."""

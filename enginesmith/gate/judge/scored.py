@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enginesmith.gate.diagnosis.suspects import NOT_APPLIED, Suspect
 from enginesmith.gate.judge.protocol import Vocabulary
 from enginesmith.gate.judge.rules import EVIDENCE, QUANTIZED_MARGIN, Judge, gap_noise
-from enginesmith.gate.reference.model import ReferenceModel
+from enginesmith.gate.reference.model import ReferenceModel, Weights
 from enginesmith.gate.reference.scores import Continuation, Floats, Precision, Score
 
 Part = Mapping[int, Continuation]
@@ -49,6 +49,11 @@ class ScoredAnswers:
             self.judge.add_log_probs(log_probs, self.scores, rounded)
         self.within_limits = self.judge.accepts(self.scores)
         self.surprise = self.judge.surprise(dict(enumerate(self.scores)))
+
+    def error_weights(self) -> Weights:
+        """Return the sum of log-probabilities that follows the pattern of the runtime's errors."""
+        assert self.judge.log_probs
+        return dict(zip(self.continuations, self.judge.log_probs.weights(self.scores), strict=True))
 
     def bad_tokens(self, index: int) -> list[int]:
         """Return the places in one answer where regret is over its limit."""

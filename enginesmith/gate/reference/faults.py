@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
+from enginesmith.gate.reference.kv_cache import QuantizedCache
 from enginesmith.gate.reference.layers import LayeredModel
 from enginesmith.gate.reference.scores import Fault
 
@@ -80,7 +80,7 @@ def injected(
         if fault.window_lost:
             change(model.config, "sliding_window", 1 << 30)
         if fault.kv_cache:
-            undo.enter_context(_QuantizedCache(fault.kv_cache))
+            undo.enter_context(QuantizedCache(fault))
         if fault.swapped_mlp is not None and fault.swapped_mlp == number:
             mlp = getattr(layered.layers[number], "mlp", None)
             if mlp and (gate := getattr(mlp, "gate_proj", None)):
@@ -109,26 +109,6 @@ def injected(
 
 def _scaled(factor: float, _module: Any, _inputs: Any, output: Any) -> Any:
     return (output[0] * factor, *output[1:]) if isinstance(output, tuple) else output * factor
-
-
-class _QuantizedCache(TorchFunctionMode):
-    """Rounds the keys and values that attention reads, as a quantized KV cache does."""
-
-    def __init__(self, kind: str) -> None:
-        super().__init__()
-        self._kind = kind
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is functional.scaled_dot_product_attention:
-            args = (args[0], *map(self._rounded, args[1:3]), *args[3:])
-        return func(*args, **(kwargs or {}))
-
-    def _rounded(self, values: Tensor) -> Tensor:
-        if self._kind == "FP8":
-            return values.clamp(-448, 448).to(torch.float8_e4m3fn).float()
-        groups = values.reshape(-1, 32 if values.shape[-1] % 32 == 0 else values.shape[-1])
-        step = groups.gather(1, groups.abs().argmax(dim=1, keepdim=True)) / -8
-        return ((groups / step).nan_to_num().round().clamp(max=7) * step).view(values.shape)
 
 
 def _plain_rope(rotary: Any, fault: Fault) -> Any:

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import dataclass
 from functools import partial
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -36,6 +36,17 @@ class Pass:
     places: list[tuple[int, int]]
     """The row and column of each position whose logits are wanted."""
     setup: Setup
+
+
+class Slopes(NamedTuple):
+    """The derivative of one objective by the scale of one module's output, in one pass."""
+
+    pass_index: int
+    objective: int
+    part: tuple[int, str]
+    """A layer's number, and the name under which the module is watched."""
+    values: Tensor
+    """By row and column."""
 
 
 def free_gpu_memory() -> dict[int, int]:
@@ -77,37 +88,37 @@ class LayeredModel:
     def sensitivities(
         self,
         passes: Sequence[Pass],
-        objective: Callable[[int, Tensor], Tensor],
+        objectives: Callable[[int, Tensor], dict[int, Tensor]],
         watched: Callable[[nn.Module], Mapping[str, nn.Module]],
-    ) -> Iterator[tuple[int, int, str, Tensor]]:
-        """Find how `objective(pass index, logits)` grows as the outputs of modules are scaled up.
+    ) -> Iterator[Slopes]:
+        """Find how each of `objectives(pass index, logits)` grows as modules' outputs are scaled.
 
-        Yields a pass's index, a layer's number, a name from `watched(layer)`, and the derivative
-        for every row and column. Each layer is computed again on the way back, so only the
-        layers' inputs are kept.
+        Each layer is computed again on the way back, once for all objectives, so only the layers'
+        inputs are kept.
         """
         states, calls = zip(*map(self._begin, passes), strict=True)
         inputs = []
         for number in range(len(self.layers)):
             inputs.append([state.cpu() for state in states])
             states = self._advance(number, passes, states, calls)
+        back = partial(torch.autograd.grad, retain_graph=True)
         slopes = []
         with self._head_on_device(), torch.enable_grad():
             for index, (each, state) in enumerate(zip(passes, states, strict=True)):
-                value = objective(index, self._finish(each, state.requires_grad_()))
-                slopes += torch.autograd.grad(value, state)
+                values = objectives(index, self._finish(each, state.requires_grad_()))
+                slopes.append({key: back(values.pop(key), state)[0] for key in list(values)})
         for number, layer in reversed(list(enumerate(self.layers))):
             with self.widened(layer):
                 for index, (each, state) in enumerate(zip(passes, inputs.pop(), strict=True)):
-                    state = state.to(self.device).requires_grad_()
+                    state, own = state.to(self.device).requires_grad_(), slopes[index]
                     with each.setup(number), _outputs_of(watched(layer)) as outputs:
                         with torch.enable_grad():
                             result = self._call(layer, state, calls[index][number])
-                        slopes[index], *found = torch.autograd.grad(
-                            result, [state, *outputs.values()], slopes[index]
-                        )
-                    for (name, output), slope in zip(outputs.items(), found, strict=True):
-                        yield index, number, name, (output.detach() * slope).sum(dim=-1)
+                        for key in own:
+                            own[key], *found = back(result, [state, *outputs.values()], own[key])
+                            for (name, output), slope in zip(outputs.items(), found, strict=True):
+                                by_place = (output.detach() * slope).sum(dim=-1)
+                                yield Slopes(index, key, (number, name), by_place)
 
     def generate(self, rows: Sequence[Sequence[int]], setup: Setup, **options: Any) -> list[Any]:
         """Continue some prompts greedily, and return the new token ids."""

@@ -36,12 +36,20 @@ logger = logging.getLogger(__name__)
 
 _LOADING = threading.Lock()  # transformers patches torch for the whole process while it loads
 _TOKENS_PER_PASS = 2048
+_PASS_COST_TOKENS = 80  # reading every weight once takes a CPU as long as this many tokens do
 _TOKENS_PER_SWEEP = 16384
 _OWN = "own"  # PEFT's name for the adapter of a request; it allows no dots in names
 
 Batch = Sequence[Continuation]
 Task = tuple[Batch, Fault, Precision | None]
 """Continuations to score, with a fault built in and with an engine's rounding."""
+Weights = Mapping[Continuation, Floats]
+"""A factor for the log-probability of each choice."""
+Sensitivities = dict[tuple[int, str], Floats]
+"""A sum's derivative by the scale of a part's output, at each input position but the first.
+
+A part is a layer's number with `attention`, `query`, `mlp` or the name of an adapted module.
+"""
 
 
 class ReferenceFailure(StageError):
@@ -67,7 +75,7 @@ class ReferenceModel:
         self._loaded: LayeredModel | None = None
         self._adapted: dict[tuple[str | None, bool], dict[int | None, dict[str, Any]]] = {}
         self._scores: dict[Any, dict[Continuation, Score]] = defaultdict(dict)
-        self._sensitivities: dict[Any, dict[tuple[int, str], Floats]] = {}
+        self._sensitivities: dict[Any, Sensitivities] = {}
 
     def release(self) -> None:
         """Free the model's memory, and keep its scores."""
@@ -120,36 +128,16 @@ class ReferenceModel:
             passes = [self._pass([each]) for each in continuations]
             return [logits.cpu() for logits in self._model.logits(passes)]
 
-    def sensitivities(
-        self, weights: Mapping[Continuation, Floats]
-    ) -> dict[tuple[int, str], Floats]:
-        """Find how a weighted sum of the choices' log-probabilities depends on each part.
+    def sensitivities(self, *sums: Weights) -> list[Sensitivities]:
+        """Find how weighted sums of the choices' log-probabilities depend on each part.
 
-        A part is a layer's number with `attention`, `mlp` or the name of an adapted module. Its
-        value is the sum's derivative by the scale of its output, at each input position but the
-        first. The continuations share one adapter.
+        The continuations share one adapter. Sums that are asked for together share the way forward.
         """
-        key = tuple((each, factors.tobytes()) for each, factors in weights.items())
-        if key in self._sensitivities:
-            return self._sensitivities[key]
-        batches = _batches(weights)
-
-        def objective(index: int, logits: Tensor) -> Tensor:
-            chosen = [id_ for each in batches[index] for id_ in _chosen_ids(each)]
-            factors = np.concatenate([weights[each] for each in batches[index]])
-            log_probs = logits[range(len(chosen)), chosen] - logits.logsumexp(dim=1)
-            return log_probs @ torch.from_numpy(factors).to(log_probs)
-
-        found: dict[tuple[int, str], list[Floats]] = defaultdict(list)
-        with _running():
-            passes, watched = list(map(self._pass, batches)), partial(faults.parts_of, _OWN)
-            for index, number, name, slopes in self._model.sensitivities(
-                passes, objective, watched
-            ):
-                rows = zip(slopes.cpu().double().numpy(), batches[index], strict=True)
-                found[number, name] += [row[1 : _length(each)] for row, each in rows]
-        self._sensitivities[key] = {part: np.concatenate(each) for part, each in found.items()}
-        return self._sensitivities[key]
+        keys = [tuple((each, weights[each].tobytes()) for each in weights) for weights in sums]
+        new = {k: each for k, each in zip(keys, sums, strict=True) if k not in self._sensitivities}
+        if new:
+            self._sensitivities |= zip(new, self._find_sensitivities([*new.values()]), strict=True)
+        return [self._sensitivities[key] for key in keys]
 
     def answers(self, requests: Sequence[Request], most_tokens: int) -> dict[str, list[int]]:
         """Return the reference's own greedy answers, by id, to requests that share an adapter.
@@ -210,6 +198,32 @@ class ReferenceModel:
                 found.setdefault(int(number) if number.isdigit() else None, {})[path] = layer
             self._adapted[name, unmerged] = found
         return self._adapted[name, unmerged]
+
+    def _find_sensitivities(self, sums: Sequence[Weights]) -> list[Sensitivities]:
+        batches = _batches(dict.fromkeys(each for weights in sums for each in weights))
+
+        def objectives(index: int, logits: Tensor) -> dict[int, Tensor]:
+            batch = batches[index]
+            chosen = [id_ for each in batch for id_ in _chosen_ids(each)]
+            log_probs = logits[range(len(chosen)), chosen] - logits.logsumexp(dim=1)
+            factors = {
+                number: np.concatenate([weights.get(each, np.zeros(len(each))) for each in batch])
+                for number, weights in enumerate(sums)
+                if not weights.keys().isdisjoint(batch)
+            }
+            return {n: log_probs @ torch.from_numpy(f).to(log_probs) for n, f in factors.items()}
+
+        found: list[dict[tuple[int, str], list[Floats]]] = [defaultdict(list) for _ in sums]
+        with _running():
+            passes, watched = list(map(self._pass, batches)), partial(faults.parts_of, _OWN)
+            for slopes in self._model.sensitivities(passes, objectives, watched):
+                rows = slopes.values.cpu().double().numpy()
+                found[slopes.objective][slopes.part] += [
+                    row[1 : _length(each)]
+                    for row, each in zip(rows, batches[slopes.pass_index], strict=True)
+                    if each in sums[slopes.objective]
+                ]
+        return [{part: np.concatenate(rows) for part, rows in each.items()} for each in found]
 
     def _known(
         self, wanted: Continuation, fault: Fault, rounding: Precision | None
@@ -284,14 +298,22 @@ def _chosen_ids(continuation: Continuation) -> list[int]:
 
 
 def _batches(continuations: Iterable[Continuation]) -> list[list[Continuation]]:
-    """Put continuations of like length together, so that little of a pass is padding."""
-    batches: list[list[Continuation]] = []
-    for each in sorted(continuations, key=_length, reverse=True):
-        width = _length(batches[-1][0]) if batches else math.inf
-        if _length(each) > 0.7 * width and (len(batches[-1]) + 1) * width <= _TOKENS_PER_PASS:
-            batches[-1].append(each)
-        else:
-            batches.append([each])
+    """Cut continuations, longest first, into the batches whose passes and padding cost least."""
+    ordered = sorted(continuations, key=_length, reverse=True)
+    count = len(ordered)
+    cheapest = {count: (0, count)}  # for the rest from a start: its cost, and its first batch's end
+    for start in reversed(range(count)):
+        width = _length(ordered[start])
+        last = min(count, start + max(1, _TOKENS_PER_PASS // width))
+        cheapest[start] = min(
+            (_PASS_COST_TOKENS + (end - start) * width + cheapest[end][0], end)
+            for end in range(start + 1, last + 1)
+        )
+    batches, start = [], 0
+    while start < count:
+        end = cheapest[start][1]
+        batches.append(ordered[start:end])
+        start = end
     return batches
 
 

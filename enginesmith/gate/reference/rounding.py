@@ -82,7 +82,9 @@ def _are_activations(args: tuple[Any, ...]) -> bool:
 def _round(values: Tensor, dtype: torch.dtype) -> Tensor:
     """An overflow is the engine's to show; it must not widen the limits."""
     rounded = values.to(dtype).to(values.dtype)
-    return torch.where(rounded.isinf(), values, rounded) if dtype == torch.float16 else rounded
+    if dtype != torch.float16 or (rounded.is_cpu and rounded.sum().isfinite()):
+        return rounded  # on a GPU, asking would stall it
+    return torch.where(rounded.isinf(), values, rounded)
 
 
 def _round_to_fp8(values: Tensor) -> Tensor:

@@ -82,6 +82,8 @@ class Fault:
     swapped_mlp: int | None = None
     """The layer whose gate and up projections change places."""
     kv_cache: Literal["FP8", "4-bit"] | None = None
+    kv_rotation: Literal["halves", "pairs"] | None = None
+    """If heads are rotated before they are rounded: how the engine lays out RoPE's two halves."""
     packed: bool = False
     """Noise rather than a fault: the packed arrays round B x scale to the adapter's own dtype."""
 
