@@ -7,6 +7,7 @@ import argparse
 import json
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
 from dataclasses import asdict
@@ -75,12 +76,18 @@ def fetch_command(store: Store, dest: Path) -> list[str | Path]:
     return [*fetch, "--store", store.location, *target]
 
 
-def rclone_command(
-    store: Store, dest: Path, *options: str, endpoint: str | None = None
-) -> list[str | Path]:
+def rclone_command(*words: str | Path, endpoint: str | None = None) -> list[str | Path]:
+    """Return rclone's command line. Words that start with s3:// name the benchmark's MinIO."""
     remote = f":s3,provider=Minio,env_auth,endpoint='{endpoint or os.environ['AWS_ENDPOINT_URL']}':"
-    source = _parts(store).replace("s3://", remote)
-    return [find_tool("rclone"), "--config=", "copy", *options, source, dest]
+    return [find_tool("rclone"), "--config=", *(str(w).replace("s3://", remote) for w in words)]
+
+
+def upload_with_rclone(engine: Path, location: str) -> None:
+    """Give rclone a copy that it can verify: of large objects, only its own carry an MD5."""
+    measure(rclone_command("copy", engine, location))
+    listed = subprocess.check_output(rclone_command("lsjson", "--hash", location))
+    if not all(each.get("Hashes", {}).get("md5") for each in json.loads(listed)):
+        sys.exit(f"rclone has no MD5 for {location}, so its check would check nothing.")
 
 
 def s5cmd_command(source: str, dest: str, endpoint: str | None = None) -> list[str | Path]:
@@ -111,6 +118,8 @@ def compare_fetches(root: Path, bucket: str, size: int, rounds: int) -> dict:
     for label, count in {"whole": size, "half": size // 2, "empty": 0}.items():
         stores[label] = open_store(f"{bucket}/{label}")
         publish(stores[label], write_engine(root / label, count), "one")
+        if label == "whole":
+            upload_with_rclone(root / label, f"{bucket}/rclone")
         shutil.rmtree(root / label)
     whole, half, empty = stores.values()
 
@@ -122,8 +131,8 @@ def compare_fetches(root: Path, bucket: str, size: int, rounds: int) -> dict:
     (root / "aws-config").write_text("[default]\n")
     with_config = ["env", f"AWS_CONFIG_FILE={root / 'aws-config'}"]
     nearby = {
-        RCLONE: rclone_command(whole, dest, "--ignore-checksum"),
-        VERIFYING_RCLONE: rclone_command(whole, dest),
+        RCLONE: rclone_command("copy", "--ignore-checksum", _parts(whole), dest),
+        VERIFYING_RCLONE: rclone_command("copy", f"{bucket}/rclone", dest),
         FETCH: fetch_command(whole, dest),
         "of which start-up (an empty engine)": fetch_command(empty, dest),
         FETCH_WITH_CONFIG: [*with_config, *fetch_command(whole, dest)],
@@ -132,7 +141,7 @@ def compare_fetches(root: Path, bucket: str, size: int, rounds: int) -> dict:
 
     with slow_network(os.environ["AWS_ENDPOINT_URL"], LATENCY_SECONDS, CONNECTION_CAP) as relay:
         far = {
-            RCLONE: rclone_command(half, dest, "--ignore-checksum", endpoint=relay),
+            RCLONE: rclone_command("copy", "--ignore-checksum", _parts(half), dest, endpoint=relay),
             S5CMD: s5cmd_command(f"{_parts(half)}/*", f"{dest}/", endpoint=relay),
             FETCH: fetch_command(half, dest),
         }
