@@ -72,6 +72,8 @@ class Diagnosis:
             return None
         if self._can_align:
             return self._search(self._promising_waves())
+        if self._judge.log_probs:
+            return None  # in a mixed batch's few tokens, a fault that shows makes them unusual
         scales = map(suspects.scale_suspect, (0.5, 2))
         cheap = [suspects.NOT_APPLIED, *suspects.module_suspects(self._shapes), *scales]
         return self._search(iter([cheap])) and self._search(self._every_wave())
