@@ -9,6 +9,7 @@ from enginesmith.fleet.token import load_hub_token
 from enginesmith.pipeline.chain import stages_of
 from enginesmith.pipeline.stage import Step
 from enginesmith.pipeline.summary import StageResult
+from enginesmith.startup import collect_garbage_rarely
 from enginesmith.store import open_store
 from enginesmith.tasks.reporting import failed, forward_logs
 from enginesmith.tasks.retries import with_retries
@@ -18,6 +19,7 @@ from enginesmith.tasks.stages import Tasks
 @flow(name="run-step", persist_result=False)
 def run_step(step: Step, ticket: str, store: str) -> Any:
     """Run one step of a build on the pool that suits it. build-engine starts it, not a person."""
+    collect_garbage_rarely()
     forward_logs()
     if step == "prepare":
         load_hub_token()

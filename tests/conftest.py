@@ -3,7 +3,10 @@ from pathlib import Path
 
 import pytest
 
+from enginesmith.startup import collect_garbage_rarely
 from tests.support.environment import SAFE_ENVIRONMENT
+
+collect_garbage_rarely()
 
 ROOT = Path(__file__).parent.parent
 

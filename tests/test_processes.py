@@ -1,12 +1,13 @@
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import psutil
 import pytest
 
-from enginesmith.processes import run_process
+from enginesmith.processes import run_process, side_by_side
 
 pytestmark = pytest.mark.integration
 
@@ -51,6 +52,35 @@ def test_nothing_outlives_an_owner_that_is_killed(tmp_path):
     while is_running(grandchild) and time.monotonic() < deadline:
         time.sleep(0.1)
     assert not is_running(grandchild)
+
+
+def test_an_interrupt_ends_the_processes_of_jobs_that_run_side_by_side(tmp_path):
+    both_run, outcomes = threading.Barrier(2), []
+
+    def interrupt(_line):
+        if both_run.wait(60) == 0:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    def job():
+        command, log = [sys.executable, "-c", SPAWN_AND_WAIT], tmp_path / str(threading.get_ident())
+        outcomes.append(run_process(command, log, timeout_seconds=60, on_line=interrupt))
+        outcomes.append(run_process(["sleep", "600"], tmp_path / "next.log", timeout_seconds=60))
+
+    with pytest.raises(KeyboardInterrupt):
+        side_by_side([job, job])
+    assert [outcome.returncode for outcome in outcomes] == [-signal.SIGTERM] * 4
+
+
+def test_a_job_that_fails_lets_the_others_finish():
+    failed, finished = threading.Event(), []
+
+    def fail():
+        failed.set()
+        raise ValueError("the first")
+
+    with pytest.raises(ValueError, match="the first"):
+        side_by_side([fail, lambda: finished.append(failed.wait(60))])
+    assert finished == [True]
 
 
 def test_secrets_reach_neither_the_child_nor_its_log(tmp_path, monkeypatch):

@@ -1,7 +1,5 @@
 """The `enginesmith` command: gathers the commands and turns failures into exit codes."""
 
-import atexit
-import gc
 import importlib.util
 import io
 import logging
@@ -32,6 +30,7 @@ from enginesmith.cli import (
 from enginesmith.errors import EnginesmithError, InputError
 from enginesmith.fetching.kserve import SCHEME
 from enginesmith.redaction import printable
+from enginesmith.startup import collect_garbage_rarely
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -76,18 +75,12 @@ class _Redacting(logging.Formatter):
         return printable(super().format(record))
 
 
-def _start_quickly() -> None:
-    """For commands whose time is mostly imports. Together these save about a quarter of that."""
-    gc.set_threshold(100_000)  # collecting cycles among modules, on the way in and out
-    atexit.register(gc.freeze)
-    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # searching every installed package
-
-
 def main() -> None:
     if sys.argv[1:] and sys.argv[1].startswith(SCHEME):  # all that KServe passes is URI DEST
         sys.argv.insert(1, "fetch")
-    if sys.argv[1:2] in (["convert"], ["fetch"], ["list"], ["plan"]):
-        _start_quickly()
+    collect_garbage_rarely()
+    if sys.argv[1:2] in (["convert"], ["fetch"], ["list"], ["plan"]):  # mostly imports
+        os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # searching every installed package
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may not be able to show users' text
         sys.stdout.reconfigure(errors="backslashreplace")
     progress = logging.StreamHandler()

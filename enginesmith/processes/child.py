@@ -19,6 +19,9 @@ _GUARD = Path(__file__).with_name("guard.py")
 _TAIL_BYTES = 64 << 10
 _NAME_BYTES = 15  # all that Linux keeps of a program's name
 
+on_start: contextvars.ContextVar[Callable[["Child"], None]] = contextvars.ContextVar("on_start")
+"""Is told of every child that starts in its context."""
+
 
 class Child:
     """A command run without a shell or secrets, in its own session, with its output in `log`.
@@ -68,6 +71,8 @@ class Child:
             target=contextvars.copy_context().run, args=(self._copy_output, on_line), daemon=True
         )
         self._pump.start()
+        if watcher := on_start.get(None):
+            watcher(self)
 
     def _copy_output(self, on_line: Callable[[str], None] | None) -> None:
         assert self.process.stdout is not None
@@ -95,9 +100,13 @@ class Child:
                     return os.waitstatus_to_exitcode(int(status))
         return None
 
-    def close(self) -> None:
+    def stop(self) -> None:
+        """Begin to end the command, without waiting. Any thread may call this."""
         assert self._guard.stdin is not None
         self._guard.stdin.close()
+
+    def close(self) -> None:
+        self.stop()
         self._guard.wait()
         self.process.kill()
         self.process.wait()
