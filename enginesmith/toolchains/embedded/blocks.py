@@ -32,12 +32,19 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)).to(x.dtype)
 
 
+def linear(x: Tensor, weight: Tensor) -> Tensor:
+    """Multiply by a large matrix. For a few tokens, a CPU is a third faster with it in front."""
+    return (weight @ x.T).T.contiguous() if x.is_cpu else functional.linear(x, weight)
+
+
 def _project(x: Tensor, projection: Projection, adapter: Tensor) -> Tensor:
     """In the weights' dtype. Each token gets only the adapter that its request named."""
     weight, lora_a, lora_b, lora_owner = projection
     x = x.to(weight.dtype)
+    if lora_a.shape[0] == 0:
+        return linear(x, weight)
     low = torch.where(adapter[:, None] == lora_owner, functional.linear(x, lora_a), 0)
-    return functional.linear(x, weight) + functional.linear(low, lora_b)
+    return linear(x, weight) + functional.linear(low, lora_b)
 
 
 @dataclass(eq=False)

@@ -3,10 +3,10 @@
 import json
 import logging
 import shutil
-import sys
 import tempfile
 import zipfile
 from contextlib import ExitStack
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -18,8 +18,9 @@ from enginesmith.errors import InputError, StageError
 from enginesmith.files import link_or_copy, read_json, write_atomically, write_json
 from enginesmith.hashing import digest_file, key_of
 from enginesmith.machine import Target
-from enginesmith.processes import run_process
+from enginesmith.processes import run_process, side_by_side
 from enginesmith.settings import load_settings
+from enginesmith.startup import module_command
 from enginesmith.toolchains.embedded.config import FORMAT_VERSION, Shape, read_config
 from enginesmith.toolchains.embedded.native import compiler_environment
 
@@ -123,19 +124,27 @@ def _compile(signatures: list[dict[str, Any]], target: Target, scratch: Path) ->
     logger.info("Compiling %s for %s", " and ".join(names), target)
     # Not in `scratch`: the compiler's command lines break on a path with a space in it.
     with tempfile.TemporaryDirectory(prefix="enginesmith-compile-") as folder:
-        packages = {name: Path(folder, f"{name}.pt2") for name in names}
-        arguments = [word for s in signatures for word in (json.dumps(s), packages[s["block"]])]
-        outcome = run_process(
-            [sys.executable, "-P", "-m", _COMPILER, *arguments],
-            scratch / "compile.log",
-            timeout_seconds=_COMPILE_SECONDS,
-            env={
-                "TORCHINDUCTOR_CACHE_DIR": folder,
-                "TORCHINDUCTOR_COMPILE_THREADS": "1",
-                **compiler_environment(target.gpu, Path(folder)),
-            },
-        )
-        if outcome.failure:
-            tail = "\n".join(outcome.log_tail.splitlines()[-20:])
-            raise StageError(f"The block compiler {outcome.failure}. Its output ends:\n{tail}")
-        return {name: path.read_bytes() for name, path in packages.items()}
+        jobs = [
+            partial(_compile_block, signature, target, Path(folder, name), scratch / f"{name}.log")
+            for name, signature in zip(names, signatures, strict=True)
+        ]
+        return dict(zip(names, side_by_side(jobs), strict=True))
+
+
+def _compile_block(signature: dict[str, Any], target: Target, folder: Path, log: Path) -> bytes:
+    folder.mkdir()
+    package = folder / "block.pt2"
+    outcome = run_process(
+        [*module_command(_COMPILER), json.dumps(signature), package],
+        log,
+        timeout_seconds=_COMPILE_SECONDS,
+        env={
+            "TORCHINDUCTOR_CACHE_DIR": str(folder),
+            "TORCHINDUCTOR_COMPILE_THREADS": "1",
+            **compiler_environment(target.gpu, folder),
+        },
+    )
+    if outcome.failure:
+        tail = "\n".join(outcome.log_tail.splitlines()[-20:])
+        raise StageError(f"The block compiler {outcome.failure}. Its output ends:\n{tail}")
+    return package.read_bytes()

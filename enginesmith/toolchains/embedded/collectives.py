@@ -7,6 +7,7 @@ there are fewer cores than ranks. A rank may wait here forever; its owner keeps 
 import mmap
 import multiprocessing
 import os
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from torch import Tensor
 from enginesmith.toolchains.embedded.config import Shape
 
 _SLOT_BYTES = 4 << 20
+_KEPT_VIEWS = 4
 
 
 class Wiring:
@@ -38,19 +40,21 @@ class Collectives:
         # Two sets of slots, used in turn: a fast rank fills one while a slow one reads the other.
         slots = torch.frombuffer(wiring.slots, dtype=self._dtype)
         self._slots = list(slots.view(shape.pp_size, 2, shape.tp_size, -1)[stage])
+        self._turn = 0
+        self._views = lru_cache(_KEPT_VIEWS)(self._view_slots)  # making them costs as much as a sum
 
     def all_reduce(self, term: Tensor) -> Tensor:
         """The sum over the stage's ranks, taken in float32 and in the same order on each."""
         if not self._peers:
             return term
-        total = term.flatten()
-        for piece in total.split(self._slots[0].shape[1]):
-            self._slots.reverse()
-            terms = self._slots[0][:, : len(piece)]
-            terms[self._position] = piece
-            self._meet_peers()
-            piece.copy_(terms.to(piece.device).sum(0, dtype=torch.float32))
-        return total.view_as(term)
+        room = self._slots[0].shape[1]
+        if term.numel() > room:
+            return torch.cat([*map(self.all_reduce, term.flatten().split(room))]).view_as(term)
+        self._turn ^= 1
+        own, terms = self._views(self._turn, term.shape)
+        own.copy_(term)
+        self._meet_peers()
+        return terms.to(term.device).sum(0, dtype=torch.float32).to(term.dtype)
 
     def send(self, x: Tensor) -> None:
         """To the same position in the next pipeline stage."""
@@ -61,6 +65,11 @@ class Collectives:
         inbox, _ = self._wiring.inboxes[self._rank]
         x = torch.frombuffer(bytearray(inbox.recv_bytes()), dtype=self._dtype)
         return x.view(-1, self._wiring.shape.hidden_size)
+
+    def _view_slots(self, turn: int, shape: torch.Size) -> tuple[Tensor, Tensor]:
+        """Return this rank's slot and every rank's, for terms of one shape."""
+        terms = self._slots[turn][:, : shape.numel()].unflatten(1, shape)
+        return terms[self._position], terms
 
     def _meet_peers(self) -> None:
         for peer in self._peers:

@@ -6,7 +6,6 @@ import pickle
 import selectors
 import socket
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Sequence
@@ -15,11 +14,16 @@ from typing import Any
 
 from enginesmith.errors import StageError
 from enginesmith.processes import Child, describe_exit
+from enginesmith.startup import module_command
 from enginesmith.toolchains.embedded.messages import Failed, Order
 
 _WORKER = "enginesmith.toolchains.embedded.worker"
 _SILENCE_SECONDS = 1800
 _EXIT_SECONDS = 5
+# By default each block's activations are handed back to the kernel, and faulted in again.
+_KEEP_FREED_MEMORY = (
+    f"glibc.malloc.mmap_threshold={32 << 20}:glibc.malloc.trim_threshold={256 << 20}"
+)
 
 
 class RankGroup:
@@ -42,12 +46,12 @@ class RankGroup:
             self._readers = [stack.enter_context(near.makefile("rb")) for near in self._sockets]
             descriptors = [far_ends.enter_context(far).fileno() for _, far in pairs]
             mode = "compiled" if compiled else "eager"
-            command = [python or sys.executable, "-P", "-m", _WORKER, folder, mode]
+            command = [*module_command(_WORKER, python), folder, mode]
             self._child = stack.enter_context(
                 Child(
                     [*command, *map(str, descriptors)],
                     log,
-                    env={**_thread_settings(world_size), "TMPDIR": scratch},
+                    env={**_rank_settings(world_size), "TMPDIR": scratch},
                     pass_fds=descriptors,
                     grace_seconds=_EXIT_SECONDS,
                 )
@@ -117,9 +121,10 @@ class RankGroup:
         return StageError(reason)
 
 
-def _thread_settings(world_size: int) -> dict[str, str]:
+def _rank_settings(world_size: int) -> dict[str, str]:
     cores = len(os.sched_getaffinity(0))
     return {
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, cores // world_size))),
         "OPENBLAS_NUM_THREADS": "1",  # NumPy's idle threads would make the launcher's fork unsafe
+        "GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", _KEEP_FREED_MEMORY),
     }

@@ -5,10 +5,9 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from enginesmith.errors import StageError
-from enginesmith.toolchains.embedded.blocks import Attention, Mlp, Projection, rms_norm
+from enginesmith.toolchains.embedded.blocks import Attention, Mlp, Projection, linear, rms_norm
 from enginesmith.toolchains.embedded.collectives import Collectives
 from enginesmith.toolchains.embedded.config import BLOCKS, Shape
 from enginesmith.toolchains.embedded.messages import Row, Scores
@@ -119,7 +118,7 @@ class Shard:
         states = x.split([len(row.tokens) for row in rows])
         needed = [state[len(state) - row.scored :] for state, row in zip(states, rows, strict=True)]
         normed = rms_norm(torch.cat(needed), weights.final_norm, self._shape.norm_epsilon)
-        every_logit = functional.linear(normed.to(weights.head.dtype), weights.head).float()
+        every_logit = linear(normed.to(weights.head.dtype), weights.head).float()
         scores = []
         for row, state, logits in zip(
             rows, states, every_logit.split([row.scored for row in rows]), strict=True

@@ -31,7 +31,10 @@ class Layer:
 
 
 class RankWeights:
-    def __init__(self, folder: Path, shape: Shape, rank: int, device: torch.device) -> None:
+    def __init__(
+        self, folder: Path, shape: Shape, rank: int, device: torch.device, compiled: bool
+    ) -> None:
+        self._least_rank = _ALIGNMENT if compiled else 0  # compiled blocks take no empty matrix
         self._shape, self._device, self._path = shape, device, folder / f"rank{rank}.safetensors"
         self._dtype: torch.dtype = getattr(torch, shape.dtype)
         self._wide = weight_dtype(self._dtype, device)
@@ -98,7 +101,7 @@ class RankWeights:
                     for adapter in sorted(wanted)
                     for a, b in self._adapters[adapter].get((index, name), ())
                 ]
-                layer.projections[name] = _stack(projection.weight, pairs)
+                layer.projections[name] = _stack(projection.weight, pairs, self._least_rank)
 
     def _layer(self, prefix: str) -> Layer:
         shape, hidden, size = self._shape, self._shape.hidden_size, self._shape.head_size
@@ -132,7 +135,10 @@ class RankWeights:
             mlp_norm=take("post_layernorm.weight", hidden),
             gate_up_bias=torch.cat([bias(f"mlp.{name}.bias", inner) for name in ("fc", "gate")]),
             down_bias=bias("mlp.proj.bias", hidden),
-            projections={name: _stack(m.to(self._wide), []) for name, m in matrices.items()},
+            projections={
+                name: _stack(matrix.to(self._wide), [], self._least_rank)
+                for name, matrix in matrices.items()
+            },
         )
 
     def _matrix(self, module: str, rows: int, columns: int) -> Tensor:
@@ -157,17 +163,18 @@ class RankWeights:
         return tensor.to(self._device)
 
 
-def _stack(weight: Tensor, pairs: list[tuple[int, Tensor, Tensor]]) -> Projection:
+def _stack(weight: Tensor, pairs: list[tuple[int, Tensor, Tensor]], least_rank: int) -> Projection:
     outputs, inputs = weight.shape
     rank = sum(len(a) for _, a, _ in pairs)
-    spare = -rank % _ALIGNMENT if rank else _ALIGNMENT
+    spare = -rank % _ALIGNMENT if rank else least_rank
     pairs = [
         *pairs,
         (NO_ADAPTER, weight.new_zeros(spare, inputs), weight.new_zeros(outputs, spare)),
     ]
+    owners = [owner for owner, a, _ in pairs for _ in range(len(a))]
     return Projection(
         weight,
         torch.cat([a for _, a, _ in pairs]),
         torch.cat([b for _, _, b in pairs], 1),
-        torch.tensor([owner for owner, a, _ in pairs for _ in range(len(a))], device=weight.device),
+        torch.tensor(owners, dtype=torch.int64, device=weight.device),
     )

@@ -69,7 +69,7 @@ def _serve(owner: BufferedRWPair, folder: Path, compiled: bool, wiring: Wiring, 
     if compiled:
         _check_loadable(config, folder, targets)
     blocks = compiled_blocks(folder, device) if compiled else eager_blocks(config.shape)
-    weights = RankWeights(folder, config.shape, rank, device)
+    weights = RankWeights(folder, config.shape, rank, device, compiled)
     shard = Shard(config.shape, weights, blocks, Collectives(wiring, rank), device)
     print(f"Rank {rank} is ready on {device}, as process {os.getpid()}.")
     _reply(owner, Ready({"torch": str(torch.__version__), "device": targets[-1]}))
