@@ -35,7 +35,7 @@ from enginesmith.tasks.reporting import (
     post_variants,
 )
 from enginesmith.tasks.retries import with_retries
-from enginesmith.tasks.stages import Tasks, plan_task
+from enginesmith.tasks.stages import Tasks, UnreportedTasks, plan_task
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ def run_stages(plan: Plan, run: Tasks) -> None:
         model = run(Build(plan), checkpoint)
     else:
         model = run(Package(plan), sources)
-    answers = [run(RunRuntime(plan, name), model, *adapters) for name in plan.runtimes]
+    answers = run.each([RunRuntime(plan, name) for name in plan.runtimes], model, *adapters)
     checks = run(Judge(plan), *answers)
     if plan.recipe.benchmark:
         checks = run(Benchmark(plan), checks)
@@ -164,9 +164,20 @@ def build_planned(runner: Runner) -> dict[str, Any]:
     return _finish(_build(Tasks(runner)), runner.context.store, runner.context.options.candidate)
 
 
+def build_unreported(runner: Runner) -> RunSummary:
+    """Build like `build_planned`, where there is no Prefect server to report to."""
+    forward_logs()
+    return _run_passes(UnreportedTasks(runner))
+
+
 def _build(tasks: Tasks) -> RunSummary:
     runner = tasks.runner
     label_run(runner.plan.name, runner.plan.target, runner.context.label)
+    return _run_passes(tasks)
+
+
+def _run_passes(tasks: Tasks) -> RunSummary:
+    runner = tasks.runner
     passes = Retrying(
         retry=retry_if_exception_type(IntegrityError),
         stop=stop_after_attempt(_MAX_PASSES),

@@ -1,18 +1,21 @@
 """Makes each stage a Prefect task run, with its retries, its timeout and its place in the graph."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
 from prefect.states import Completed
+from prefect.utilities.timeout import timeout
 
 from enginesmith.errors import EnginesmithError, StageError, TransientError
 from enginesmith.pipeline.runner import Runner, checked
 from enginesmith.pipeline.stage import Stage
 from enginesmith.pipeline.stages import publish
 from enginesmith.pipeline.summary import Failure, StageResult
+from enginesmith.processes import side_by_side
 from enginesmith.tasks.reporting import failed
 from enginesmith.tasks.retries import RETRY_DELAYS_SECONDS, with_retries
 
@@ -33,17 +36,23 @@ class Tasks:
         """Run a stage and return its result, or raise the error that it failed with."""
         runner = self.runner
         with_retries(lambda: runner.enter_step(stage.step))
-        timeout = runner.timeout_seconds(stage)
-        return self._run(
-            stage.name, stage.label, lambda: runner.execute(stage, needs), needs, timeout
-        )
+        execute, seconds = partial(runner.execute, stage, needs), runner.timeout_seconds(stage)
+        return self._run(stage.name, stage.label, execute, needs, seconds)
+
+    def each(self, stages: Sequence[Stage], *needs: StageResult) -> list[StageResult]:
+        """Run stages of one kind that do not need each other, side by side where that pays."""
+        jobs, first = [partial(self, stage, *needs) for stage in stages], stages[0]
+        if len(jobs) == 1 or not first.can_overlap(self.runner.context, len(jobs)):
+            return [job() for job in jobs]
+        with_retries(lambda: self.runner.enter_step(first.step))
+        return side_by_side(jobs)
 
     def publish(self, *needs: StageResult) -> None:
         """Run the last stage, or raise the error that it failed with. `tune` stops before it."""
-        runner, timeout = self.runner, publish.TIMEOUT_SECONDS
+        runner, seconds = self.runner, publish.TIMEOUT_SECONDS
         runner.leave_step()
         if not runner.context.options.candidate:
-            self._run("publish", "publish", lambda: runner.publish(needs), needs, timeout)
+            self._run("publish", "publish", lambda: runner.publish(needs), needs, seconds)
 
     def _run(
         self,
@@ -64,10 +73,34 @@ class Tasks:
         after = [self._states[need.label] for need in needs] or self._roots
         self._states[label] = state = _run_task(label, stage, after, timeout_seconds)
         if state.name == "TimedOut" or not results:
-            failure = _unfinished(label, state, timeout_seconds)
-            result = StageResult(name=name, label=label, state="failed", failure=failure)
-            results.append(self.runner.keep(result))
+            return self._fail(name, label, _unfinished(label, state, timeout_seconds))
         return checked(results[-1])
+
+    def _fail(self, name: str, label: str, failure: Failure) -> StageResult:
+        result = StageResult(name=name, label=label, state="failed", failure=failure)
+        return checked(self.runner.keep(result))
+
+
+class UnreportedTasks(Tasks):
+    """Gives stages the same retries and timeouts, without the task runs that need a server."""
+
+    def _run(
+        self,
+        name: str,
+        label: str,
+        execute: Callable[[], StageResult],
+        needs: Sequence[StageResult],
+        timeout_seconds: float | None,
+    ) -> StageResult:
+        def attempt() -> StageResult:
+            try:
+                with timeout(timeout_seconds):
+                    result = execute()
+            except TimeoutError:
+                return self._fail(name, label, _timed_out(label, timeout_seconds))
+            return checked(result)
+
+        return with_retries(attempt)
 
 
 def plan_task(plan: Callable[[], Planned]) -> tuple[Planned, State[Any]]:
@@ -110,8 +143,10 @@ def _may_pass(_task: Any, _run: Any, state: State[Any]) -> bool:
 
 
 def _unfinished(label: str, state: State[Any], timeout_seconds: float | None) -> Failure:
-    timed_out = state.name == "TimedOut"
-    how = (
-        f"did not finish in {timeout_seconds:,.0f} s." if timed_out else f"failed. {state.message}"
-    )
-    return Failure.of(StageError(f"The stage '{label}' {how}"))
+    if state.name == "TimedOut":
+        return _timed_out(label, timeout_seconds)
+    return Failure.of(StageError(f"The stage '{label}' failed. {state.message}"))
+
+
+def _timed_out(label: str, seconds: float | None) -> Failure:
+    return Failure.of(StageError(f"The stage '{label}' did not finish in {seconds:,.0f} s."))

@@ -79,7 +79,7 @@ def build_here(
     builds: Sequence[tuple["Recipe", "AdapterChanges"]], store: "Store", options: "Options"
 ) -> "BuildOutcome":
     """Build a recipe, or each of its variants, on this machine."""
-    from enginesmith.cli.local import LocalBuilder
+    from enginesmith.cli.local import build_in_turn
     from enginesmith.pipeline.start import BuildRequest
     from enginesmith.pipeline.summary import BuildOutcome
 
@@ -88,8 +88,7 @@ def build_here(
         only = f" --variant {recipe.variant.name}" if recipe.variant else ""
         own = options.model_copy(update={"reproduce": options.reproduce + only, "group": group})
         requests.append(BuildRequest(recipe, own, changes))
-    with LocalBuilder(store) as build_each:
-        return BuildOutcome.of(build_each(requests))
+    return BuildOutcome.of(build_in_turn(requests, store))
 
 
 def run_and_print(run: Callable[[], "BuildOutcome"], store: "Store", as_json: bool) -> None:

@@ -78,12 +78,11 @@ def tune(
 
 
 def _here(recipes: list["Recipe"], store: "Store", budget: int) -> "Tuning":
-    from enginesmith.cli.local import LocalBuilder
+    from enginesmith.cli.local import build_in_turn
     from enginesmith.pipeline.context import Options
     from enginesmith.tuning import search
 
-    with LocalBuilder(store) as build:
-        return search.tune(recipes, store, Options(), budget, build)
+    return search.tune(recipes, store, Options(), budget, lambda each: build_in_turn(each, store))
 
 
 def _on_fleet(recipes: list["Recipe"], store: "Store", budget: int) -> "Tuning":

@@ -1,5 +1,6 @@
 """A model's one tokenizer, and the ids that end an answer."""
 
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from enginesmith.errors import InputError
 from enginesmith.files import read_json
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_LOADING = threading.Lock()  # transformers imports its parts lazily, which is not thread-safe
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,8 @@ def load_tokens(folder: Path) -> Tokens:
         flat = [id_ for value in values for id_ in (value if isinstance(value, list) else [value])]
         return [id_ for id_ in flat if isinstance(id_, int) and id_ >= 0]
 
-    tokenizer = _load_tokenizer(folder)
+    with _LOADING:
+        tokenizer = _load_tokenizer(folder)
 
     def ids(field: str) -> list[int]:
         own = getattr(tokenizer, field, None)

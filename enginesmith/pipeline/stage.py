@@ -90,6 +90,10 @@ class Stage(ABC):
         """Return whether the run must make its outputs again even if they are stored."""
         return False
 
+    def can_overlap(self, context: Context, count: int) -> bool:
+        """Return whether this machine should run `count` stages of its kind at the same time."""
+        return False
+
     def has_work(self, context: Context, records: Records) -> bool:
         """Return whether it has something to make, given all that the store holds."""
         return bool(self.outputs(records).keys() - records.keys())

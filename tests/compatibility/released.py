@@ -108,8 +108,8 @@ def fields_of(value, path=""):
 
 
 def record():
-    from enginesmith.fleet.temporary_server import temporary_server
     from tests.support.environment import SAFE_ENVIRONMENT
+    from tests.support.prefect_server import temporary_server
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

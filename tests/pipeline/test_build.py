@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+import threading
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -24,14 +25,23 @@ from enginesmith.pipeline.stages.convert import Convert
 from enginesmith.pipeline.stages.publish import publish
 from enginesmith.store import Store
 from enginesmith.toolchains.embedded import adapters
+from enginesmith.toolchains.embedded.runtime import EmbeddedRuntime
 from enginesmith.toolchains.embedded.toolchain import EmbeddedToolchain
 from enginesmith.toolchains.estimates import Estimate
 from tests.support.cli import enginesmith as command
 from tests.support.cli import enginesmith_json
 from tests.support.models import write_adapter
-from tests.support.pipeline import attempt_build, planned, replace_engine, run_build, write_recipe
+from tests.support.pipeline import (
+    QUICK_GATE,
+    attempt_build,
+    planned,
+    replace_engine,
+    run_build,
+    write_recipe,
+)
 
 pytestmark = [pytest.mark.system, pytest.mark.usefixtures("prefect_server")]
+with_and_without_a_server = pytest.mark.parametrize("flow", ["build_planned", "build_unreported"])
 
 
 def ran(job):
@@ -41,6 +51,24 @@ def ran(job):
 
 def latest(job):
     return job.context.registry.current(job.plan.name, "latest", job.plan.target)
+
+
+def test_small_runtimes_answer_side_by_side_and_their_time_counts_once(
+    tiny_model, tmp_path, monkeypatch
+):
+    both_answer, run = threading.Barrier(2), EmbeddedRuntime.run
+
+    def together(*arguments):
+        both_answer.wait(120)
+        return run(*arguments)
+
+    monkeypatch.setattr(EmbeddedRuntime, "run", together)
+    gate = QUICK_GATE | {"runtimes": ["python", "cpp"]}
+    results = run_build(write_recipe(tmp_path, tiny_model, validate=gate)).results
+    records = results["judge"].records
+    seconds = {role: record.meta["timing"]["wall_seconds"] for role, record in records.items()}
+    apart = seconds["recordings/python"] + seconds["recordings/cpp"]
+    assert seconds["validation"] - results["judge"].seconds < 0.8 * apart
 
 
 def test_no_work_is_done_twice(tiny_model, tmp_path, minio_location):
@@ -164,7 +192,8 @@ def test_a_corrupt_checkpoint_is_made_again(tiny_model, tmp_path):
     assert ran(healed) == {"convert", "build", "validate", "publish"}
 
 
-def test_only_a_passing_fault_is_retried(tiny_model, tmp_path, monkeypatch):
+@with_and_without_a_server
+def test_only_a_passing_fault_is_retried(tiny_model, tmp_path, monkeypatch, flow):
     faults = [InputError("for good"), TransientError("for now")]
 
     def build(*_):
@@ -172,10 +201,13 @@ def test_only_a_passing_fault_is_retried(tiny_model, tmp_path, monkeypatch):
 
     monkeypatch.setattr(EmbeddedToolchain, "build", build)
     with pytest.raises(InputError, match="for good"):
-        run_build(write_recipe(tmp_path, tiny_model))
+        run_build(write_recipe(tmp_path, tiny_model), flow=flow)
 
 
-def test_a_stage_that_overruns_fails_with_its_name_and_its_log(tiny_model, tmp_path, monkeypatch):
+@with_and_without_a_server
+def test_a_stage_that_overruns_fails_with_its_name_and_its_log(
+    tiny_model, tmp_path, monkeypatch, flow
+):
     def slow(*_, **__):
         for _ in range(600):  # pytest holds the alarm signal, so one long sleep would not be cut
             time.sleep(0.1)
@@ -183,7 +215,7 @@ def test_a_stage_that_overruns_fails_with_its_name_and_its_log(tiny_model, tmp_p
     needs = Estimate(disk_bytes=0, memory_bytes=0, timeout_seconds=1, gpus=0)
     monkeypatch.setattr(Convert, "resources", needs)
     monkeypatch.setattr(f"{Convert.__module__}.convert_checkpoint", slow)
-    summary = attempt_build(write_recipe(tmp_path, tiny_model)).summary
+    summary = attempt_build(write_recipe(tmp_path, tiny_model), flow=flow).summary
     assert summary.failure.headline == "The stage 'convert' did not finish in 1 s."
     assert list(summary.states.values())[:3] == ["ran", "failed", "skipped"]
     report = Path(enginesmith_json("report", "tiny")["report"])

@@ -7,6 +7,7 @@ import pytest
 
 from enginesmith.pipeline.chain import keys_of, stages_of
 from enginesmith.pipeline.reports import summary_markdown
+from enginesmith.pipeline.stages.runtime import RunRuntime
 from enginesmith.pipeline.summary import Failure, RunSummary, StageResult
 from tests.support.pipeline import planned, write_recipe
 
@@ -30,6 +31,7 @@ def test_the_flow_calls_the_stages_that_plan_knows_with_what_each_needs(full_pla
         graph[stage.label] = set(needs)
         return stage.label
 
+    run.each = lambda stages, *needs: [run(stage, *needs) for stage in stages]
     run.publish = lambda *needs: graph.update(publish=set(needs))
     run_stages(full_plan, run)
     assert list(graph) == [*(stage.label for stage in stages_of(full_plan)), "publish"]
@@ -44,6 +46,24 @@ def test_the_flow_calls_the_stages_that_plan_knows_with_what_each_needs(full_pla
         "benchmark": {"judge"},
         "publish": {"benchmark"},
     }
+
+
+@pytest.mark.parametrize(
+    ("keys", "options", "count", "overlaps"),
+    [
+        ({}, {}, 2, True),
+        ({"toolchain": A100}, {}, 2, False),
+        ({}, {"use_pools": True}, 2, False),
+        ({"validate": {"timeout_seconds": 60}}, {}, 2, False),
+        ({}, {}, 10**6, False),
+    ],
+    ids=["on a CPU", "on a GPU", "on a pool", "with a short timeout", "short of memory"],
+)
+def test_runtimes_overlap_only_where_none_can_starve_another(
+    tiny_model, tmp_path, keys, options, count, overlaps
+):
+    with planned(write_recipe(tmp_path, tiny_model, **keys), **options) as context:
+        assert RunRuntime(context.plan, "cpp").can_overlap(context, count) == overlaps
 
 
 def test_every_stage_has_a_timeout(full_plan):

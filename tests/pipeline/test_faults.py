@@ -84,8 +84,7 @@ def test_a_run_killed_at_any_stage_shows_nothing_and_resumes_there(
     for stage, (_, _, finished) in KILL_POINTS.items():
         if not finished:  # these run side by side, so an earlier run may have finished this one
             shutil.rmtree(home / "store", ignore_errors=True)
-        # Once, the command has a Prefect server of its own to leave behind.
-        env = {} if stage == "validate" else prefect_environment
+        env = prefect_environment if stage == "validate" else {}
         killed = faulty_build(recipe, stage, "kill", env)
         assert killed.returncode == -signal.SIGKILL, killed.stderr
         assert survivors(home) == []

@@ -7,12 +7,12 @@ from contextlib import contextmanager
 import pytest
 import yaml
 
-from enginesmith.fleet.temporary_server import temporary_server
 from enginesmith.pipeline.context import Options
 from enginesmith.pipeline.runner import Runner
 from enginesmith.pipeline.start import plan_run
 from enginesmith.recipe import load_recipe
 from enginesmith.store import StageOutput, open_store
+from tests.support.prefect_server import temporary_server
 
 QUICK_GATE = {"runtimes": ["cpp"], "suite": "none", "prompts": ["Hello there", "Is the sky blue?"]}
 
@@ -65,13 +65,13 @@ def planned(recipe, store=None, **options):
         yield plan_run(load_recipe(recipe), opened, Options(**options))
 
 
-def attempt_build(recipe, store=None, **options):
+def attempt_build(recipe, store=None, flow="build_planned", **options):
     """The finished runner, whether or not the run failed."""
-    from enginesmith.flows.build import build_planned
+    from enginesmith.flows import build
 
     with planned(recipe, store, **options) as context:
         runner = Runner(context)
-        runner.complete(build_planned)
+        runner.complete(getattr(build, flow))
     return runner
 
 

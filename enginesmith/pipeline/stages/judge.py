@@ -116,7 +116,7 @@ class Judge(Stage):
                 "reason": report.reason(),
                 "summary": report.summary() | {"environment": environment},
                 "tokens": tokens,
-                "timing": total_timing([record.meta["timing"] for record in stored.values()]),
+                "timing": _recording_timing(list(stored.values())),
             }
         )
         if report.verdict == "could_not_run":
@@ -124,6 +124,15 @@ class Judge(Stage):
             kept = store.put("report", candidate.key(self.inputs), out, made, replace=True)
             raise BlockedError(report.reason(), kept)
         return made
+
+
+def _recording_timing(recordings: list[Record]) -> dict[str, float]:
+    """Add up what the runtimes cost, counting once the time in which they ran side by side."""
+    total = total_timing([record.meta["timing"] for record in recordings])
+    ends = [record.created_at.timestamp() for record in recordings]
+    starts = [r.created_at.timestamp() - r.meta["timing"]["wall_seconds"] for r in recordings]
+    span = max(ends, default=0) - min(starts, default=0)
+    return total | {"wall_seconds": round(min(total["wall_seconds"], span), 2)}
 
 
 def passed(validation: Record) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from enginesmith.engine.runtime import Recording
+from enginesmith.gate.settings import GateSettings
 from enginesmith.pipeline.candidate import Candidate, StoredVerdicts
 from enginesmith.pipeline.context import Context
 from enginesmith.pipeline.stage import Inputs, Output, Produced, Records, Stage, stage_key
@@ -14,6 +15,7 @@ from enginesmith.store import Record, StageOutput, Store
 from enginesmith.toolchains.estimates import Estimate
 
 _RECORDING_FILE = "recording.json"
+_SMALL_PARAMETERS = 500e6
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,21 @@ class RunRuntime(Stage):
             return {}
         key = candidate.key({"serving": self.plan.serving})
         return {TRITON_TEMPLATE_FOLDER: Output("serving", key, _write_repository, published=True)}
+
+    def can_overlap(self, context: Context, count: int) -> bool:
+        """A small engine on a CPU leaves cores idle while it starts, and while its ranks meet.
+
+        An engine on a GPU takes all its memory, and a pool's worker is sized for one runtime.
+        """
+        import psutil
+
+        plan = self.plan
+        # Sharing the cores slows each runtime, which a shortened timeout does not allow for.
+        is_hurried = plan.recipe.gate.timeout_seconds < GateSettings().timeout_seconds
+        if plan.on_gpu or context.options.use_pools or is_hurried:
+            return False
+        is_small = sum(p.request.model.parameter_count for p in plan.parts) <= _SMALL_PARAMETERS
+        return is_small and count * self.resources.memory_bytes <= psutil.virtual_memory().available
 
     def has_work(self, context: Context, records: Records) -> bool:
         return "validation" not in records or super().has_work(context, records)

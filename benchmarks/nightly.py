@@ -1,24 +1,21 @@
-"""A cached build against a cold one, and the nightly run over unchanged recipes.
+"""The nightly run over unchanged recipes.
 
-python -m benchmarks.pipeline [--recipes 200]
+python -m benchmarks.nightly [--recipes 200]
 """
 
 import argparse
 import os
-import statistics
-import sys
 import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.measure import hardware, measure
+from benchmarks.measure import hardware
 from enginesmith.fleet.connection import configure_prefect
-from enginesmith.fleet.temporary_server import temporary_server
 from enginesmith.store import open_store
 from tests.support.environment import SAFE_ENVIRONMENT
+from tests.support.prefect_server import temporary_server
 
 RECIPE = "name: {name}\nmodel: HuggingFaceTB/SmolLM2-135M-Instruct\ndtype: float16\ntp_size: 3\n"
-ROUNDS = 5
 
 
 def write_recipes(folder: Path, count: int) -> Path:
@@ -26,14 +23,6 @@ def write_recipes(folder: Path, count: int) -> Path:
     for number in range(count):
         (folder / f"{number}.yaml").write_text(RECIPE.format(name=f"model-{number}"))
     return folder
-
-
-def cached_against_cold(recipe: Path) -> None:
-    command = [sys.executable, "-m", "enginesmith", "build", recipe]
-    cold = measure(command).wall_seconds
-    cached = statistics.median(measure(command).wall_seconds for _ in range(ROUNDS))
-    print("| `build` | Wall | Share |\n|---|---|---|")
-    print(f"| cold | {cold:.1f} s | |\n| cached | {cached:.2f} s | {cached / cold:.1%} |\n")
 
 
 def nightly(folder: Path, most: int) -> None:
@@ -64,7 +53,6 @@ def main() -> None:
         for variable in ("ENGINESMITH_STORE", "ENGINESMITH_TOOLS", "PREFECT_API_URL"):
             os.environ.pop(variable, None)
         os.environ.update(SAFE_ENVIRONMENT, ENGINESMITH_HOME=str(folder / "home"))
-        cached_against_cold(write_recipes(folder / "one", 1) / "0.yaml")
         nightly(folder, arguments.recipes)
 
 

@@ -1,4 +1,4 @@
-"""A private Prefect server for one local build.
+"""A private Prefect server for tests and benchmarks.
 
 Prefect's own temporary server survives a killed flow, and concurrent ones share one database.
 """
@@ -19,6 +19,7 @@ from enginesmith.files import write_atomically
 from enginesmith.machine import installed_version
 from enginesmith.processes import Child
 from enginesmith.settings import load_settings
+from enginesmith.startup import module_command
 
 _START_SECONDS = 600
 _QUIET = {
@@ -49,7 +50,8 @@ def temporary_server(folder: Path) -> Iterator[Callable[[], None]]:
         )
         server = Child(
             [
-                *(sys.executable, "-m", "uvicorn", "--fd", str(listener.fileno())),
+                *module_command("uvicorn"),
+                *("--fd", str(listener.fileno())),
                 *("--factory", "prefect.server.api.server:create_app", "--log-level", "error"),
             ],
             folder / "server.log",
