@@ -120,6 +120,25 @@ def test_a_quantized_engine_has_its_own_keys_and_the_same_gate(new_worker, tiny_
             assert keys_of(later.plan)["checkpoint"] != keys_of(job.plan)["checkpoint"]
 
 
+def test_a_4_bit_engine_is_judged_against_its_own_checkpoint(new_worker, tiny_model, tmp_path):
+    (tmp_path / "samples.txt").write_text("a sample\n")
+    quantization = {"method": "int4_weight_only", "kv_cache": "int8", "calibration": "samples.txt"}
+    recipe = trtllm_recipe(tmp_path, tiny_model, quantization=quantization)
+
+    def judged(**worker):
+        new_worker(**worker)
+        job = attempt_build(recipe, revalidate=True)
+        return read_report(job.context.store, job.summary.report)
+
+    healthy = judged()
+    assert healthy.passed, healthy.reason()
+    assert healthy.quantization.loss.kl_divergence > 0.01
+    faulty = judged(fault="one scale halved").runtimes
+    assert faulty["cpp"].verdict == "wrong"  # by its tokens: ModelRunnerCpp gives nothing else
+    (found,) = faulty["python"].findings
+    assert (found.cause, found.layer, found.block) == ("wrong_block", 1, "mlp")
+
+
 def test_another_architecture_goes_through_the_vendor_converter(new_worker, tmp_path):
     import torch
     from transformers import Phi3Config, Phi3ForCausalLM

@@ -46,6 +46,8 @@ class Converted:
         if hf["architectures"] == ["Phi3ForCausalLM"]:
             check(quant_config.quant_algo not in _WEIGHT_ONLY, "Required but not provided tensors")
         self.mapping, self.algorithm, self.source = mapping, quant_config.quant_algo, {}
+        if self.algorithm in _WEIGHT_ONLY and _calibrates(quant_config):
+            self.algorithm = None  # ModelOpt leaves the rounding to the builder
         for path in Path(folder).glob("*.safetensors"):
             self.source |= _arrays.load(path.read_bytes())
         copied = ["hidden_size", "intermediate_size", "vocab_size", "max_position_embeddings"]

@@ -30,8 +30,21 @@ def load_engine(engine_dir, build=standin.VERSION):
             sm == standin.gpus()[0][2],
             "The engine plan file is generated on an incompatible device",
         )
-        shards.append(_arrays.load(weights))
+        shards.append(_rounded(_arrays.load(weights), config["pretrained_config"]))
     return Model(config["pretrained_config"], shards), config["build_config"]
+
+
+def _rounded(shard, config):
+    """The builder's work on weight-only matrices that their checkpoint left as they were."""
+    half = {"W8A16": 128, "W4A16": 8}.get((config.get("quantization") or {}).get("quant_algo"))
+    for name, matrix in list(shard.items()) if half else ():
+        scales = name.replace(".weight", ".per_channel_scale")
+        if ".layers." in name and matrix.ndim == 2 and scales not in shard:
+            shard[scales] = np.abs(matrix).max(1) / half
+            shard[name] = np.round(matrix / shard[scales][:, None]).clip(-half, half - 1)
+    if standin.has_fault("one scale halved"):
+        shard["transformer.layers.1.mlp.proj.per_channel_scale"] /= 2
+    return shard
 
 
 class Model:
