@@ -4,9 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
-
 from enginesmith.bench.result import METRIC_NAMES, Level
+from enginesmith.gate.render.templating import page_template
 from enginesmith.redaction import redact_document
 from enginesmith.tuning.result import MIN_LEAD_PERCENT, Candidate, Tuning
 
@@ -94,17 +93,7 @@ def table(tuning: Tuning) -> str:
 def page(tuning: Tuning) -> str:
     """Return the HTML page, without any secret that a failure's message held."""
     tuning = Tuning.model_validate(redact_document(tuning.model_dump(mode="json")))
-    environment = Environment(
-        # It shares the gate report's styles.
-        loader=ChoiceLoader(
-            [*map(PackageLoader, ("enginesmith.tuning", "enginesmith.gate.render"))]
-        ),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    return environment.get_template("tuning.html.j2").render(
+    return page_template("enginesmith.tuning", "tuning.html.j2").render(
         tuning=tuning,
         plots=[plot for metric in ("ttft_ms", "tpot_ms") if (plot := _plot(tuning, metric))],
         columns=COLUMNS,

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from enginesmith.files import write_atomically, write_json
 from enginesmith.gate.render.grid import STATUS_WORDS, cell, grid, heading
+from enginesmith.gate.render.templating import page_template
 from enginesmith.gate.report import Report, RuntimeReport, Sample
 from enginesmith.redaction import printable, redact_document
 
@@ -39,15 +39,7 @@ def write_report(report: Report, folder: Path) -> None:
 
 
 def _html(report: Report) -> str:
-    environment = Environment(
-        loader=PackageLoader("enginesmith.gate.render"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=_shown,
-    )
-    return environment.get_template("report.html.j2").render(
+    return page_template("enginesmith.gate.render", "report.html.j2", finalize=_shown).render(
         report=report,
         rows=grid(report),
         answers=_side_by_side(report),
