@@ -43,6 +43,13 @@ def test_a_healthy_engine_is_held_as_tightly_as_an_unquantized_one(int4):
     assert runtime.asked == []  # a new limit runs no engine again
 
 
+def test_each_of_the_two_models_is_loaded_once(int4, caplog):
+    nudged = eager("cpp", lambda _, a: {"log_probs": tuple(x - 1e-4 for x in a.log_probs)})
+    with caplog.at_level("INFO", "enginesmith.gate.reference.model"):
+        assert int4(eager(), nudged).passed
+    assert len({each for each in caplog.records if "Loading the reference" in each.message}) == 2
+
+
 def test_a_small_fault_is_named_at_4_bits(int4):
     report = int4(faults.Faulty(eager(), partial(faults.adapter_scaled, 0, layer=1)))
     assert causes(report)[0] == "adapter_layer_lost"

@@ -69,6 +69,7 @@ class Comparator:
         work = [
             (runtime, group) for runtime in self._job.runtimes for group in pending[runtime.name]
         ]
+        work.sort(key=lambda each: each[1].name == suite.QUANTIZATION)  # it unloads the reference
         unaligned = set(map(suite.adapter_check, self._job.adapters))
         try:
             for runtime, group in work:

@@ -158,12 +158,13 @@ class QuantizedEngine:
 
     def _quality_loss(self, group: Group, reference: ReferenceModel) -> QualityLoss:
         texts = [Continuation(None, ids[:1], ids[1:]) for ids in group.texts]
+        quantized = reference.logits(texts)
         reference.release()  # the two models are never in memory together
         original = ReferenceModel(self._job.model_dir, {})
         expected = original.logits(texts)
         original.release()
         divergence, same = 0.0, 0
-        for wanted, found in zip(expected, reference.logits(texts), strict=True):
+        for wanted, found in zip(expected, quantized, strict=True):
             p, q = wanted.log_softmax(dim=1), found.log_softmax(dim=1)
             divergence += float((p.exp() * (p - q)).sum())
             same += int((wanted.argmax(dim=1) == found.argmax(dim=1)).sum())
