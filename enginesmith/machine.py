@@ -163,3 +163,13 @@ def installed_version(distribution: str) -> str | None:
         return metadata.version(distribution).partition("+")[0]
     except metadata.PackageNotFoundError:
         return None
+
+
+def free_memory_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """Return the host memory that is free for more processes, within a container's limit."""
+    import psutil
+
+    free: int = psutil.virtual_memory().available
+    limits = (cgroup / "memory.max", cgroup / "memory" / "memory.limit_in_bytes")
+    texts = [path.read_text().strip() for path in limits if path.exists()]
+    return min([free, *(int(text) for text in texts if text.isdigit())])

@@ -67,7 +67,8 @@ def estimate(request: EngineRequest, plan: EnginePlan) -> dict[str, Estimate]:
         if vendor_converts
         else needs(rank * ranks, GIB // 2 + 2 * largest_tensor, 120, 0),
         # A rank's weights are held as loaded, in the network, and in the serialized engine.
-        "build": needs(rank * ranks, 2 * GIB + 3 * rank, 300, 1),
+        # However small the model, the torch toolchain runs two compilers at once.
+        "build": needs(rank * ranks, max(4 * GIB, 2 * GIB + 3 * rank), 300, 1),
         "validate": needs(GIB // 16, GIB * ranks + max(reference, rank * ranks), 600, ranks),
     }
 

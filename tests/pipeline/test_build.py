@@ -63,6 +63,7 @@ def test_small_runtimes_answer_side_by_side_and_their_time_counts_once(
         return run(*arguments)
 
     monkeypatch.setattr(EmbeddedRuntime, "run", together)
+    monkeypatch.setattr("enginesmith.pipeline.stages.runtime.free_memory_bytes", lambda: 16 << 30)
     gate = QUICK_GATE | {"runtimes": ["python", "cpp"]}
     results = run_build(write_recipe(tmp_path, tiny_model, validate=gate)).results
     records = results["judge"].records

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from enginesmith.machine import free_memory_bytes
 from enginesmith.pipeline.chain import keys_of, stages_of
 from enginesmith.pipeline.reports import summary_markdown
 from enginesmith.pipeline.stages.runtime import RunRuntime
@@ -60,10 +61,18 @@ def test_the_flow_calls_the_stages_that_plan_knows_with_what_each_needs(full_pla
     ids=["on a CPU", "on a GPU", "on a pool", "with a short timeout", "short of memory"],
 )
 def test_runtimes_overlap_only_where_none_can_starve_another(
-    tiny_model, tmp_path, keys, options, count, overlaps
+    tiny_model, tmp_path, monkeypatch, keys, options, count, overlaps
 ):
+    monkeypatch.setattr(f"{RunRuntime.__module__}.free_memory_bytes", lambda: 16 << 30)
     with planned(write_recipe(tmp_path, tiny_model, **keys), **options) as context:
         assert RunRuntime(context.plan, "cpp").can_overlap(context, count) == overlaps
+
+
+def test_a_containers_limit_caps_the_free_memory(tmp_path):
+    (tmp_path / "memory.max").write_text("max\n")
+    assert free_memory_bytes(tmp_path) > 1 << 20
+    (tmp_path / "memory.max").write_text(f"{1 << 20}\n")
+    assert free_memory_bytes(tmp_path) == 1 << 20
 
 
 def test_every_stage_has_a_timeout(full_plan):

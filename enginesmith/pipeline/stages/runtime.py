@@ -6,6 +6,7 @@ from pathlib import Path
 
 from enginesmith.engine.runtime import Recording
 from enginesmith.gate.settings import GateSettings
+from enginesmith.machine import free_memory_bytes
 from enginesmith.pipeline.candidate import Candidate, StoredVerdicts
 from enginesmith.pipeline.context import Context
 from enginesmith.pipeline.stage import Inputs, Output, Produced, Records, Stage, stage_key
@@ -55,15 +56,13 @@ class RunRuntime(Stage):
 
         An engine on a GPU takes all its memory, and a pool's worker is sized for one runtime.
         """
-        import psutil
-
         plan = self.plan
         # Sharing the cores slows each runtime, which a shortened timeout does not allow for.
         is_hurried = plan.recipe.gate.timeout_seconds < GateSettings().timeout_seconds
         if plan.on_gpu or context.options.use_pools or is_hurried:
             return False
         is_small = sum(p.request.model.parameter_count for p in plan.parts) <= _SMALL_PARAMETERS
-        return is_small and count * self.resources.memory_bytes <= psutil.virtual_memory().available
+        return is_small and count * self.resources.memory_bytes <= free_memory_bytes()
 
     def has_work(self, context: Context, records: Records) -> bool:
         return "validation" not in records or super().has_work(context, records)
