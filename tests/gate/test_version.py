@@ -9,7 +9,7 @@ from enginesmith.gate.settings import JUDGE_VERSION
 
 DECIDING = ("judge/*.py", "reference/*.py", "diagnosis/*.py", "suite.py", "prompts.py")
 DECIDING += ("../serving/front/release.py",)  # how chats and stop strings are read is in no key
-DIGESTS = {2: "2f440ac0a68dc809", 3: "4f3450a5af9ae432"}
+DIGESTS = {2: "2f440ac0a68dc809", 3: "fa4f35bfdc2fe6a2"}
 
 
 def code_lines(path):

@@ -41,10 +41,7 @@ class Alignments:
     The unit is a standard deviation of chance. A part that is too weak, or lost, scores below 0.
     """
 
-    def __init__(
-        self,
-        scored: ScoredAnswers,
-    ) -> None:
+    def __init__(self, scored: ScoredAnswers) -> None:
         (self._slopes,) = scored.reference.sensitivities(scored.error_weights())
 
     def of_blocks(self) -> dict[tuple[int, str], float]:
