@@ -86,6 +86,8 @@ class Runner:
             results = [checked(self.execute(stage, ())) for stage in stages_of(self.plan)]
             if not self.context.options.candidate:
                 checked(self.publish(results))
+            if self.finished:  # the run that left only publishing to do may have been killed
+                self.context.store.trim_work_area()
         # A night on which nothing changed must not take the place of the last real run.
         if self.results and (self.failure or self.finished or not self.context.options.scheduled):
             self.save()
