@@ -12,12 +12,13 @@ from pathlib import Path
 
 import boto3
 
+from enginesmith.startup import module_command
 from infra.stack import services
 
 BUCKET = "engines"
 WORKERS = {"cpu": "cpu-worker", "a100": "build-worker"}
 
-_PREFECT = [sys.executable, "-m", "prefect"]
+_PREFECT = list(map(str, module_command("prefect")))
 _LOCAL_ONLY = {
     "AWS_ACCESS_KEY_ID": "dummy-access-key",
     "AWS_SECRET_ACCESS_KEY": "dummy-secret-key",

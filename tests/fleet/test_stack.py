@@ -22,6 +22,7 @@ from tests.support.cli import enginesmith, enginesmith_json
 from tests.support.hub import REPO, hub_server
 from tests.support.models import write_adapter
 from tests.support.pipeline import QUICK_GATE, write_recipe
+from tests.support.signing import make_keys
 
 pytestmark = pytest.mark.system
 
@@ -164,10 +165,11 @@ def stack(tmp_path_factory, hub):
 def test_a_deployment_builds_on_both_pools_and_the_schedule_redoes_only_what_changed(
     stack, tiny_model, tmp_path
 ):
-    save_token = (
-        f"from prefect.blocks.system import Secret; Secret(value={TOKEN!r}).save('hf-token')"
-    )
-    subprocess.run([sys.executable, "-c", save_token], env=stack.env, check=True)
+    keys = make_keys(tmp_path)
+    secrets = {"hf-token": TOKEN, "signing-key": keys.private.read_text()}
+    save = [f"Secret(value={value!r}).save({name!r})" for name, value in secrets.items()]
+    script = "; ".join(["from prefect.blocks.system import Secret", *save])
+    subprocess.run([sys.executable, "-c", script], env=stack.env, check=True)
     adapter = write_adapter(tmp_path / "adapter", tiny_model, seed=1)
     write_recipe(stack.recipes, REPO, adapters={"support": str(adapter)})
 
@@ -207,14 +209,16 @@ def test_a_deployment_builds_on_both_pools_and_the_schedule_redoes_only_what_cha
     (rebuilt,) = stack.let_the_schedule_fire()
     assert (rebuilt["outcome"], stack.gpu_steps(since)) == ("rebuilt", [("validate", "COMPLETED")])
 
-    fetched = enginesmith_json("fetch", "tiny", tmp_path / "dest", env=stack.env)
+    signed = ["--public-key", keys.public]
+    fetched = enginesmith_json("fetch", "tiny", tmp_path / "dest", *signed, env=stack.env)
     assert fetched["release"][:12] == rebuilt["release"] != unchanged["release"]
     assert (tmp_path / "dest" / "adapters" / "support" / "model.lora_weights.npy").is_file()
 
     written = [*stack.folder.glob("*.log"), *(tmp_path / "dest").glob("*.*")]
     logs = "\n".join(line for run in stack.runs(first) for line in stack.logs(run))
     assert f"Release: tiny@{unchanged['release']}" in logs
-    for secret in (TOKEN, stack.env["AWS_SECRET_ACCESS_KEY"]):
+    key_line = secrets["signing-key"].splitlines()[2]
+    for secret in (TOKEN, key_line, stack.env["AWS_SECRET_ACCESS_KEY"]):
         assert not any(secret in text for text in [logs, *(f.read_text() for f in written)])
 
 
