@@ -15,7 +15,7 @@ export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
 .PHONY: install tools lock lint bytecode quick unit integration system test lowest demo drills bench stack stack-down
 
-install: .venv/.installed
+install: .venv/.compiled
 
 .venv/.installed: pyproject.toml constraints.txt
 	@$(BIN)/python -c '$(USABLE)' 2>/dev/null || { \
@@ -26,8 +26,13 @@ install: .venv/.installed
 		exit 1; }
 	@$(BIN)/python -m pip show --quiet torch 2>/dev/null || \
 		echo "Installing into .venv. With its CUDA libraries, PyTorch is about 4.5 GB."
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[pipeline,dev]'
+	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[pipeline,dev]'
 	touch $@
+
+# pip would do this on one core. Like pip, it passes over files that are not meant for this Python.
+.venv/.compiled: .venv/.installed
+	@$(BIN)/python -W ignore -m compileall -qq -j 0 -x '/site-packages/.*/tests/' .venv/lib || true
+	@touch $@
 
 # MinIO, SeaweedFS, the S3 clients that fetch is compared with, the compose file's validator, and Open MPI
 # where the machine has none.
@@ -50,7 +55,7 @@ lock:
 	{ head -n 1 constraints.txt; $(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//'; } > constraints.new
 	mv constraints.new constraints.txt
 
-lint: install
+lint: .venv/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -62,7 +67,7 @@ PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 # Tests start hundreds of processes. Where PYTHONDONTWRITEBYTECODE is set, as in many containers,
 # each would compile the package again.
 bytecode: install
-	@$(BIN)/python -m compileall -q enginesmith flows tasks
+	@$(BIN)/python -m compileall -q enginesmith flows tasks infra tests/support tests/trtllm/standin
 
 quick: lint unit
 
@@ -75,7 +80,8 @@ integration: install tools bytecode
 system: install tools bytecode
 	$(BIN)/python $(PYTEST) -m system
 
-test: lint tools bytecode
+test:
+	$(MAKE) --no-print-directory --jobs 2 tools lint bytecode
 	$(BIN)/python $(PYTEST)
 
 # Tests with the lowest version of every dependency but torch. They are installed in an environment

@@ -15,6 +15,7 @@ from enginesmith.model.config import read_model
 from enginesmith.runtimes import load_runtime
 from enginesmith.settings import load_settings
 from enginesmith.toolchains import load_toolchain
+from enginesmith.toolchains.embedded import builder
 from enginesmith.toolchains.interface import BuildJob, EngineRequest
 from enginesmith.toolchains.settings import ToolchainSettings
 from tests.support.engines import convert
@@ -47,6 +48,13 @@ def job(tmp_path, tiny_bundle, monkeypatch):
     return BuildJob(request, TOOLCHAIN.plan(request), *folders)
 
 
+@pytest.fixture
+def _only_the_mlp(monkeypatch):
+    """Saves starting a second compiler, where one shows as much."""
+    signatures = builder._signatures
+    monkeypatch.setattr(builder, "_signatures", lambda *given: signatures(*given)[1:])
+
+
 def edited_copy(bundle, root, **changes):
     shutil.copytree(bundle.engine_dir, root / "engine")
     config = dict(bundle.engine.config)
@@ -69,12 +77,14 @@ def test_blocks_are_reused_and_the_engine_stands_alone(job, tmp_path):
     assert len(recording.answers[0].output_ids) == 3
 
 
+@pytest.mark.usefixtures("_only_the_mlp")
 def test_a_fresh_build_compiles_again(job):
     with pytest.raises(StageError, match=r"(?s)compiler exited with status 1.*compiler"):
         TOOLCHAIN.build(replace(job, fresh=True))
     assert not job.out.exists()
 
 
+@pytest.mark.usefixtures("_only_the_mlp")
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="levels are named for x86-64 only")
 @pytest.mark.parametrize(
     ("level", "vectors"), [("x86-64", set()), ("x86-64-v3", {"-mavx2", "-mfma", "-mf16c"})]

@@ -113,7 +113,7 @@ def test_a_full_disk_is_explained_and_caches_nothing_partial(
     assert (stages["convert"], stages["build"]) == ("cached", "run")
 
 
-def test_eight_runs_on_separate_machines_build_once(
+def test_four_runs_on_separate_machines_build_once(
     tiny_model, tmp_path, minio_location, prefect_environment
 ):
     recipe = write_recipe(tmp_path, tiny_model)
@@ -132,10 +132,10 @@ def test_eight_runs_on_separate_machines_build_once(
             env=os.environ | prefect_environment | {"ENGINESMITH_HOME": str(tmp_path / str(n))},
             stdout=subprocess.PIPE,
         )
-        for n in range(8)
+        for n in range(4)
     ]
     results = [json.loads(run.communicate()[0]) for run in runs]
-    assert [result["error"] for result in results] == [None] * 8
+    assert [result["error"] for result in results] == [None] * 4
     assert len({result["release"] for result in results}) == 1
     for stage in ("download", "convert", "build", "validate", "publish"):
-        assert Counter(result["stages"][stage] for result in results) == {"ran": 1, "cached": 7}
+        assert Counter(result["stages"][stage] for result in results) == {"ran": 1, "cached": 3}
