@@ -3,8 +3,10 @@
 import logging
 import shutil
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 from enginesmith.engine.info import read_engine
@@ -19,6 +21,8 @@ from enginesmith.toolchains.interface import BuildJob
 log = logging.getLogger(__name__)
 
 _TIMING_FILE = "timing.cache"
+# With transformers and PEFT it takes seconds to import, and a build only waits for its compiler.
+_JUDGE = "enginesmith.gate.judge.comparator"
 
 
 def engine_inputs(part: Part) -> Inputs:
@@ -84,7 +88,10 @@ def _make(part: Part, context: Context, records: Records, out: Path) -> StageOut
     checkpoint = context.store.materialize(stored)
     with context.store.scratch() as scratch, _timing_cache(context) as cache:
         job = BuildJob(part.request, part.engine, checkpoint, out, scratch, cache, fresh)
-        context.toolchain.build(job)
+        with ThreadPoolExecutor(1) as meanwhile:
+            if not context.options.use_pools:  # on a pool, another process validates
+                meanwhile.submit(import_module, _JUDGE)
+            context.toolchain.build(job)
     engine = read_engine(out).model_dump(mode="json")
     return StageOutput(
         meta={"environment": environment, "engine": engine, "checkpoint": stored.content}
