@@ -16,6 +16,7 @@ from enginesmith.store.backend import BLOCK_BYTES, CONNECTIONS, THREADS, Backend
 from enginesmith.store.disk import check_room, clone, reserve
 from enginesmith.store.records import chunks_of
 from enginesmith.store.threads import in_parallel, retrying
+from enginesmith.store.throttle import Throttle
 
 Progress = Callable[[int, int], None]
 """Called, from any thread, with the bytes that just arrived and the total to move."""
@@ -58,10 +59,10 @@ def download(backend: Backend, files: Sequence[Download], progress: Progress | N
     for file in files:
         if file.digest.chunks:
             reserve(file.path, file.digest.size)
-    total = sum(chunk.length for _, chunk in needed)
+    total, throttle = sum(chunk.length for _, chunk in needed), Throttle()
 
     def move(file: Download, chunk: _Chunk) -> None:
-        with file.path.open("r+b", buffering=0) as opened:
+        with throttle.turn(), file.path.open("r+b", buffering=0) as opened:
             _read_chunk(backend, file.key, chunk, partial(_write, opened.fileno()))
         if progress:
             progress(chunk.length, total)
