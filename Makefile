@@ -61,8 +61,9 @@ lint: .venv/.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-# Whole files go to each process, in the order that tests/conftest.py gives them.
-PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+# Whole files go to each process, in the order that tests/conftest.py gives them. A third process
+# keeps two cores busy while tests wait for servers and timeouts.
+PYTEST := -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 # Tests start hundreds of processes. Where PYTHONDONTWRITEBYTECODE is set, as in many containers,
 # each would compile the package again.

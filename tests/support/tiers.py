@@ -14,7 +14,7 @@ COSTLY_FIXTURES = {
     "triton_wheel",
 }
 TIERS = ["system", "integration"]
-# It takes a third of the whole run, so the other process must start on the rest at once.
+# It is the longest by far, so it must start at once.
 LONGEST_FILE = "test_stack.py"
 
 
