@@ -1,5 +1,6 @@
 """What an engine is built for, and what this machine is."""
 
+import os
 import platform
 from collections.abc import Iterator
 from contextlib import suppress
@@ -173,3 +174,8 @@ def free_memory_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     limits = (cgroup / "memory.max", cgroup / "memory" / "memory.limit_in_bytes")
     texts = [path.read_text().strip() for path in limits if path.exists()]
     return min([free, *(int(text) for text in texts if text.isdigit())])
+
+
+def usable_cores() -> int:
+    """Return how many cores this process may use. macOS and Windows tell only the total."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,6 +1,5 @@
 """Checks a model, then writes its checkpoint with a thread per core."""
 
-import os
 import shutil
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +14,7 @@ from enginesmith.checkpoint.writer import StageWriter
 from enginesmith.errors import InputError, StageError
 from enginesmith.files import write_json
 from enginesmith.hashing import FileDigest, digest_file
+from enginesmith.machine import usable_cores
 from enginesmith.model.config import check_layout, read_model
 from enginesmith.model.families import FAMILY_NAMES
 from enginesmith.model.spec import ModelSpec
@@ -95,7 +95,7 @@ def _write_ranks(writers: list[StageWriter], hashed: bool) -> dict[str, FileDige
     # Stages take turns, because a filesystem lets one thread at a time write to a file.
     jobs = sorted(((s, w) for w in writers for s in w.chunk_starts), key=lambda job: job[0])
     chunks: dict[Path, list[str]] = {path: [] for writer in writers for path in writer.paths}
-    with ThreadPoolExecutor(min(MAX_THREADS, _usable_cores())) as pool:
+    with ThreadPoolExecutor(min(MAX_THREADS, usable_cores())) as pool:
         results = pool.map(lambda job: job[1].write_chunk(job[0], hashed), jobs)
         for (_, writer), result in zip(jobs, results, strict=True):
             for path, digest in zip(writer.paths, result, strict=hashed):
@@ -106,7 +106,3 @@ def _write_ranks(writers: list[StageWriter], hashed: bool) -> dict[str, FileDige
         for path in writer.paths
         if hashed
     }
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,10 +1,11 @@
 """Keeps a download to a few connections while those are enough to keep the cores busy."""
 
-import os
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from enginesmith.machine import usable_cores
 
 _TURNS_PER_CORE = 2
 _WATCH_SECONDS = 0.2
@@ -18,7 +19,7 @@ class Throttle:
     """
 
     def __init__(self) -> None:
-        self._cores = len(os.sched_getaffinity(0))
+        self._cores = usable_cores()
         self._turns = threading.Semaphore(_TURNS_PER_CORE * self._cores)
         self._is_lifted = False
 

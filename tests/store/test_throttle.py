@@ -41,3 +41,14 @@ def test_transfers_that_fill_the_cores_run_two_to_a_core(throttle, monkeypatch):
         return count
 
     assert max(in_parallel(transfer, range(8), 8)) == 4
+
+
+def test_it_works_on_a_system_without_cpu_affinity(monkeypatch):
+    monkeypatch.delattr("os.sched_getaffinity")
+    throttle = Throttle()
+
+    def transfer(number):
+        with throttle.turn():
+            return number
+
+    assert in_parallel(transfer, range(3)) == [0, 1, 2]

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from enginesmith.errors import StageError
+from enginesmith.machine import usable_cores
 from enginesmith.processes import Child, describe_exit
 from enginesmith.startup import module_command
 from enginesmith.toolchains.embedded.messages import Failed, Order
@@ -122,7 +123,7 @@ class RankGroup:
 
 
 def _rank_settings(world_size: int) -> dict[str, str]:
-    cores = len(os.sched_getaffinity(0))
+    cores = usable_cores()
     return {
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, cores // world_size))),
         "OPENBLAS_NUM_THREADS": "1",  # NumPy's idle threads would make the launcher's fork unsafe
